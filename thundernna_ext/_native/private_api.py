@@ -1,4 +1,4 @@
-"""Every private torch API that the package uses. tests/test_private_api.py tests each."""
+"""Every private torch API that the package uses. tests/_native/ tests each."""
 
 import types
 from collections.abc import Callable, Sequence

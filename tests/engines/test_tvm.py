@@ -102,7 +102,7 @@ def compiled_modules(monkeypatch):
 
 def run_python(script, env):
     """Run `script` in a new process and return its standard error."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     command = [sys.executable, "-c", script]
     result = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

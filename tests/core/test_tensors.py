@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests import assets, toys
-from tests.test_step import DTYPES, LAYOUTS
+from tests.ops.test_step import DTYPES, LAYOUTS
 from tests.toys import (
     GRADIENT_METHODS,
     compute_accuracy,

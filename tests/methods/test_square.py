@@ -1,4 +1,4 @@
-"""`method="square"`. tests/test_reference.py checks its trajectory."""
+"""`method="square"`. tests/reference/test_reference.py checks its trajectory."""
 
 import pytest
 import torch

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
-from tests.test_evaluate import create_loader, create_problem
+from tests.evaluation.test_evaluate import create_loader, create_problem
 from thundernna_ext import evaluate
 from thundernna_ext.evaluation import distributed
 
@@ -25,7 +25,7 @@ def torchrun(*arguments):
     """Runs two ranks on this machine."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", *map(str, arguments)]
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=240)
 
 
@@ -75,7 +75,7 @@ def run_evaluations(rank, size):
 
 
 def test_two_ranks_count_every_sample_once(tmp_path):
-    run = torchrun("-m", "tests.test_evaluate_distributed", tmp_path)
+    run = torchrun("-m", "tests.evaluation.test_distributed", tmp_path)
     assert run.returncode == 0, run.stderr
     alone = run_evaluations(0, 1)
     assert [alone[name].samples for name in ("shuffled", "padded", "subset")] == [101, 101, 37]
