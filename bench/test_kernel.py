@@ -93,7 +93,7 @@ def test_l1_projection(device, scale_count, seconds, record, batch_size, side, e
 
     def project():
         x = origin + delta
-        project_l1_(x, origin, budgets, low, high)
+        project_l1_(x, origin, budgets, low, high, None)
         return x
 
     functions = {

@@ -10,9 +10,6 @@ from torch.nn import functional
 
 from .api import Attack
 from .core.batch import move_to_device
-from .core.objectives.multilabel import UNKNOWN_LABEL
-from .core.objectives.segmentation import find_labeled_pixels, resize_logits
-from .core.options import AttackOptions
 from .models import ModelAdapter
 from .models.outputs import OutputSpec
 from .ops.validation import validate_amount, validate_choice
@@ -110,7 +107,9 @@ def _create_batch(
         _validate_trades_arguments(beta, arguments)
         arguments = {"steps": _TRADES_STEPS, "random_start": True, **arguments}
     options = Attack(model, eps=eps, **arguments).options
-    if options.task not in _TRAINING_LOSSES:
+    if is_trades and not options.objective_type.is_classifier:
+        raise ValueError(f'recipe="trades" requires task="classification", got {options.task!r}')
+    if (compute_loss := options.objective_type.compute_training_loss) is None:
         raise ValueError(
             f"adversarial_loss has no training loss for task={options.task!r}: call attack, and "
             "compute your own loss on its result"
@@ -127,23 +126,21 @@ def _create_batch(
     context, adapter = call.context, call.context.engines.adapter
     if not adapter.is_calibrated and context.engines.engine.name == "sequential":
         adapter.output_spec = OutputSpec()  # Such a model returns plain logits: skip calibration.
+    objective = context.verifier.objective
+    labels = objective.parse_labels("labels", labels, len(images), options.ignore_index)
     return _TrainingBatch(
         adapter,
         _convert_to_model_input(model, context, call.adversarial),
         _convert_to_model_input(model, context, images).clone() if is_trades else None,
-        _prepare_labels(context, options, labels, len(images)),
+        move_to_device(labels, context.codec.device),
         options.model_kwargs and move_to_device(dict(options.model_kwargs), adapter.device),
-        _TRAINING_LOSSES[options.task],
+        compute_loss,
     )
 
 
 def _validate_trades_arguments(beta: float, arguments: dict[str, Any]) -> None:
     if not isinstance(beta, int | float) or not 0 <= beta < torch.inf:
         raise ValueError(f"beta must be a finite number of at least 0, got {beta!r}")
-    if arguments.get("task", "classification") != "classification":
-        raise ValueError(
-            f'recipe="trades" requires task="classification", got {arguments["task"]!r}'
-        )
     for name in ("loss", "targets", "is_adversarial", "early_stop"):
         if arguments.get(name) is not None and arguments[name] is not False:
             raise ValueError(f'recipe="trades" maximizes the KL divergence, so it takes no {name}')
@@ -162,36 +159,3 @@ def _convert_to_model_input(model: Any, context: AttackContext, images: Tensor) 
     if model is adapter.model and is_stock and x.dim() == 4 and x.is_cpu:
         return x.to(memory_format=torch.channels_last)
     return x
-
-
-def _prepare_labels(context: AttackContext, options: AttackOptions, labels: Any, count: int) -> Any:
-    labels = context.verifier.objective.prepare_labels("labels", labels, count)
-    if options.ignore_index is not None:
-        labels = labels.masked_fill(labels == options.ignore_index, -1)
-    return labels.to(context.codec.device)
-
-
-def _compute_multilabel_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    is_known = labels != UNKNOWN_LABEL
-    losses = functional.binary_cross_entropy_with_logits(
-        logits, labels.to(logits.dtype), reduction="none"
-    )
-    return (losses * is_known).sum() / is_known.sum().clamp_min(1)
-
-
-def _compute_segmentation_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    is_labeled = find_labeled_pixels(labels, logits.shape[1])
-    total = functional.cross_entropy(
-        resize_logits(logits, labels),
-        labels.where(is_labeled, -1),
-        ignore_index=-1,
-        reduction="sum",
-    )
-    return total / is_labeled.sum().clamp_min(1)
-
-
-_TRAINING_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "classification": functional.cross_entropy,
-    "multilabel": _compute_multilabel_loss,
-    "segmentation": _compute_segmentation_loss,
-}

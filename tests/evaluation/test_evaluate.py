@@ -341,7 +341,7 @@ def test_other_signs_of_masking():
         return model(torch.where(far.values[:, None, None, None] > 0.09, images[far.indices], x))
 
     weak = {"method": "pgd", "steps": 1, "step_size": 0.001, "random_start": False}
-    assert "same grey" in get_notes(model, [0.5], **weak)
+    assert "same gray" in get_notes(model, [0.5], **weak)
     assert "majority" in get_notes(add_noise, [0.01], method="fgsm", engine="eager")
     assert "rises with the budget" in get_notes(
         ignore_large_perturbations, [0.06, 0.1], method="fgsm"

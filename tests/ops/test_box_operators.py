@@ -76,7 +76,7 @@ def test_projection_is_feasible_and_equals_the_sorted_solution(device, batch):
 def test_projection_solves_a_known_case(device):
     origin = torch.tensor([[0.5, 0.9, 0.5, 0.5]], device=device)
     x = origin + torch.tensor([0.5, 2.0, -0.4, 0.1], device=device)
-    project_l1_(x, origin, origin.new_tensor([0.6]).double(), *create_unit_box(4, device))
+    project_l1_(x, origin, origin.new_tensor([0.6]).double(), *create_unit_box(4, device), None)
     torch.testing.assert_close(x, origin.new_tensor([[0.8, 1.0, 0.3, 0.5]]))
 
 
@@ -84,14 +84,14 @@ def test_projection_solves_a_known_case(device):
 def test_projection_has_exact_zeros(device, dtype):
     x = torch.rand(200, 50, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     box = (bound.to(dtype) for bound in create_unit_box(50, device))
-    project_l1_(x, torch.zeros_like(x), x.new_ones(200).double(), *box)
+    project_l1_(x, torch.zeros_like(x), x.new_ones(200).double(), *box, None)
     assert x[x > 0].min() > 1e-6
 
 
 def test_projection_keeps_a_feasible_point_unchanged(device):
     origin, x = torch.rand(2, 2, 100, generator=torch.Generator().manual_seed(0)).to(device)
     expected = x.clone()
-    project_l1_(x, origin, x.new_full((2,), 100).double(), *create_unit_box(100, device))
+    project_l1_(x, origin, x.new_full((2,), 100).double(), *create_unit_box(100, device), None)
     assert torch.equal(x, expected)
 
 
@@ -99,7 +99,7 @@ def test_projection_keeps_a_feasible_point_unchanged(device):
 def test_projection_handles_extreme_values(device, project_):
     origin = torch.tensor([[0.5] * 4, [0.5] * 4, [1.125, 0.5, 0.5, 0.5]], device=device)
     x = origin.new_tensor([[1e6] * 4, [math.nan, 0.5, 0.5, 1.0], [1.125, 1.0, 0.5, 0.5]])
-    project_(x, origin, x.new_full((3,), 0.25).double(), *create_unit_box(4, device))
+    project_(x, origin, x.new_full((3,), 0.25).double(), *create_unit_box(4, device), None)
     expected = [[0.5625] * 4, [0.5, 0.5, 0.5, 0.75], [1.0, 0.625, 0.5, 0.5]]
     torch.testing.assert_close(x, x.new_tensor(expected))
 
@@ -120,7 +120,7 @@ def test_top_k_step_moves_the_largest_gradients_equally(device):
     grad = x.new_tensor([[1, -5, math.nan, 3, -2]])
     infinity = x.new_full((5,), math.inf)
     step_size, top_k = x.new_tensor([[6], [3]]).double()
-    step_l1_(x, grad, step_size, top_k, -infinity, infinity)
+    step_l1_(x, grad, step_size, top_k, -infinity, infinity, None)
     assert x.tolist() == [[0, -2, 0, 2, -2]]
 
 
@@ -140,8 +140,8 @@ def test_public_step_fills_the_steepest_elements_within_the_budget(device, dtype
 def test_move_is_as_short_as_the_sorted_solution(device, norm, batch):
     x, normal, offset, low, high, mask = batch.to(device)
     offset = offset * offset.new_tensor([1, -1, 1])
-    actual = move_to_hyperplane(x, normal, offset, low, high, mask, norm)
-    expected = torch.empty_like(x)
+    actual, expected = torch.empty_like(x), torch.empty_like(x)
+    move_to_hyperplane(x, normal, offset, low, high, mask, NORMS[norm], actual)
     move_to_hyperplane_eager(x, normal, offset, low, high, mask, NORMS[norm], expected)
     assert ((low - 1e-6 <= x + actual) & (x + actual <= high + 1e-6)).all()
     assert mask is None or not actual[~mask].any()
@@ -159,7 +159,8 @@ def test_move_is_as_short_as_the_sorted_solution(device, norm, batch):
 def test_move_solves_a_known_case_at_any_scale(device, norm, expected, scale):
     x = torch.tensor([[0.9, 0.5, 0.5]], device=device)
     normal, offset = x.new_tensor([[4, -2, 1]]) * scale, x.new_tensor([scale]).double()
-    move = move_to_hyperplane(x, normal, offset, *create_unit_box(3, device), None, norm)
+    move = torch.empty_like(x)
+    move_to_hyperplane(x, normal, offset, *create_unit_box(3, device), None, NORMS[norm], move)
     torch.testing.assert_close(move, x.new_tensor([expected]))
 
 
@@ -177,6 +178,6 @@ def test_operators_reject_mismatched_tensors(device):
     x = torch.rand(2, 4, device=device)
     eps = x.new_ones(2).double()
     with pytest.raises(RuntimeError, match="x must be a contiguous"):
-        project_l1_(x, x, eps, *create_unit_box(3, device))
+        project_l1_(x, x, eps, *create_unit_box(3, device), None)
     with pytest.raises(RuntimeError, match="step_size must be a contiguous"):
-        step_l1_(x, x, eps.float(), None, *create_unit_box(4, device))
+        step_l1_(x, x, eps.float(), None, *create_unit_box(4, device), None)

@@ -19,7 +19,6 @@ from ..ops.step import launch_step
 from ..ops.validation import FLOAT_DTYPES, Amount
 from .options import AttackOptions
 from .state import Samples
-from .threat_models import THREAT_MODELS
 
 LEVEL_TOLERANCE = 1e-4  # 4/255 in float32 is slightly under four levels.
 _UNBOUNDED = (-math.inf, math.inf)
@@ -65,7 +64,7 @@ class InputCodec:
         if not is_uniform:
             self.bounds = tuple(self.align_features("bounds", bound) for bound in self.bounds)
         self.is_identity = not (self.is_quantized or options.normalized) and self.scale is None
-        self.threat_model = THREAT_MODELS[options.norm](
+        self.threat_model = options.threat_model_type(
             *self._create_flat_bounds(is_uniform), self.bounds if is_uniform else None
         )
 
@@ -122,7 +121,8 @@ class InputCodec:
             x = torch.addcmul(self.mean, x, self.std)  # type: ignore[arg-type]
         if self.scale is not None:
             x = (x / self.scale).to(self.dtype)
-        return self._clamp_(x) if self.options.normalized or self.scale is not None else x
+        is_rescaled = self.options.normalized or self.scale is not None
+        return self.threat_model.clamp_(x) if is_rescaled else x
 
     def to_model_input(self, x: Tensor) -> Tensor:
         if self.scale is not None:
@@ -196,16 +196,14 @@ class InputCodec:
         std = _get_channel_tensor(self.options.std, dims, torch.float64, self.device)
         return (1 if self.scale is None else self.scale) / std
 
-    def _clamp_(self, x: Tensor) -> Tensor:
-        low, high = self.threat_model.low, self.threat_model.high
-        return x.clamp_(low.view(self.sample_shape), high.view(self.sample_shape))
-
     def _encode_largest_feasible(self, delta: Tensor, origin: Tensor, samples: Samples) -> Tensor:
         """Rounding toward the origin would lose most of an L2 or L1 attack. Round to nearest
         instead, and bisect for the largest multiple of `delta` that stays in the budget."""
 
         def encode_scaled(factor: Tensor) -> Tensor:
-            x = self._clamp_(torch.addcmul(origin, delta, unsqueeze_like(factor, delta)))
+            x = self.threat_model.clamp_(
+                torch.addcmul(origin, delta, unsqueeze_like(factor, delta))
+            )
             return self.round_to_stored(x, origin, samples.images)
 
         feasible = delta.new_zeros(len(delta))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..ops.validation import validate_amount, validate_bounds, validate_choice
-from .objectives import OBJECTIVES
+from .objectives import OBJECTIVES, Objective
 from .objectives.base import SampleFunction
-from .threat_models import THREAT_MODELS
+from .threat_models import THREAT_MODELS, ThreatModel
 
 ENGINE_NAMES = ("auto", "eager", "fused", "compile", "tvm")
 _NO_SAMPLES = torch.empty(0)
@@ -64,6 +64,14 @@ class AttackOptions:
         options._validate_normalization()
         return options
 
+    @property
+    def objective_type(self) -> type[Objective]:
+        return OBJECTIVES[self.task]
+
+    @property
+    def threat_model_type(self) -> type[ThreatModel]:
+        return THREAT_MODELS[self.norm]
+
     def _validate_choices(self) -> None:
         validate_choice("norm", self.norm, THREAT_MODELS)
         validate_choice("task", self.task, OBJECTIVES)
@@ -75,7 +83,7 @@ class AttackOptions:
             raise TypeError(f"is_adversarial must be a function, got {self.is_adversarial!r:.60}")
 
     def _resolve_task_options(self) -> None:
-        objective = OBJECTIVES[self.task]
+        objective = self.objective_type
         self.loss = objective.default_loss if self.loss is None else self.loss
         objective(self.loss, False)  # Validates the loss.
         if self.random_start is None and objective.prefers_random_start:
@@ -87,7 +95,7 @@ class AttackOptions:
             )
         if self.ignore_index is not None:
             self.ignore_index = validate_integer("ignore_index", self.ignore_index, -(2**63))
-            if self.task != "segmentation":
+            if not objective.is_dense:
                 raise ValueError(f'ignore_index requires task="segmentation", got {self.task!r}')
 
     def _validate_numbers(self) -> None:

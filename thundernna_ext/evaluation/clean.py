@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.objectives.classification import get_classes
-from ..core.objectives.segmentation import find_labeled_pixels, resize_logits
 from ..core.options import AttackOptions
 from ..core.ranges import validate_ranges
 from ..core.state import Samples
@@ -51,16 +49,13 @@ def create_clean_results(
         samples = load_samples(context, samples)
         verdict = verifier.verify(samples.images, samples, output)
         recount_passes = torch.as_tensor(verifier.take_recount_passes(samples)).cpu()
-    labels, predictions, class_count = samples.labels, verdict.predictions, 0
+    objective, predictions = verifier.objective, verdict.predictions
+    labels = objective.get_reported_labels(output, samples.labels)
     confidence = torch.full((len(batch),), torch.nan)
-    if options.task == "classification":
-        labels, class_count = get_classes(labels), output.shape[1]
+    if objective.is_classifier:
         confidence = output.softmax(1).gather(1, predictions[:, None])[:, 0]
-    elif options.task == "segmentation":
-        class_count = output.shape[1]
-        labels = labels.where(find_labeled_pixels(labels, class_count), -1)
-        if predictions.shape != labels.shape:
-            predictions = resize_logits(output, labels).argmax(1)
+    elif objective.is_dense and predictions.shape != labels.shape:
+        predictions = objective.predict_like(output, labels)
     elif not isinstance(predictions, Tensor):
         if not isinstance(labels, Tensor):
             raise ValueError("loader must yield labels for a model that returns several tensors")
@@ -87,6 +82,6 @@ def create_clean_results(
         gradient_passes=torch.zeros_like(verdicts),
         forward_passes=torch.full_like(verdicts, pass_count) + recount_passes,
         task=options.task,
-        class_count=class_count,
+        class_count=output.shape[1] if objective.is_classifier or objective.is_dense else 0,
         notes=notes,
     )

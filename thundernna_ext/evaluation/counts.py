@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..core.objectives import OBJECTIVES
 from .diagnostics import diagnose_attack, diagnose_labels
 from .report import Evaluation
 from .samples import SampleResults, Verdict
@@ -32,7 +33,6 @@ class VerdictCounts:
     label_offsets: Counter[int] = field(default_factory=Counter)  # label - clean prediction
     # Keyed by (budget index, verdict, label).
     verdicts: Counter[tuple[int, int, int]] = field(default_factory=Counter)
-    task: str = "classification"
     pixel_counts: Tensor | int = 0  # For segmentation; see `count_pixels`.
 
     def add_sample(self, label: int, clean_prediction: int, verdicts: Sequence[int]) -> None:
@@ -48,18 +48,16 @@ class VerdictCounts:
         self.add_notes(results.notes)
         self.gradient_passes += int(results.gradient_passes.sum())
         self.forward_passes += int(results.forward_passes.sum())
-        self.task = results.task
-        if self.task == "segmentation":
+        objective = OBJECTIVES[results.task]
+        if objective.is_dense:
             self.pixel_counts += count_pixels(results)
-        columns = results.labels, results.clean_predictions, results.verdicts
-        if self.task != "classification":  # All samples are counted under one label.
-            placeholder = torch.zeros_like(results.indices)
-            columns = placeholder, placeholder, results.verdicts
-        labels, predictions, verdicts = columns
+        labels, predictions = results.labels, results.clean_predictions
+        if not objective.is_classifier:  # All samples are counted under one label.
+            labels = predictions = torch.zeros_like(results.indices)
         label_list = labels.tolist()
         self.labels.update(label_list)
         self.label_offsets.update((labels - predictions).tolist())
-        for index, column in enumerate(verdicts.T.tolist()):
+        for index, column in enumerate(results.verdicts.T.tolist()):
             self.verdicts.update(zip(repeat(index), column, label_list))
 
     def __add__(self, other: VerdictCounts) -> VerdictCounts:
@@ -71,7 +69,6 @@ class VerdictCounts:
             self.labels + other.labels,
             self.label_offsets + other.label_offsets,
             self.verdicts + other.verdicts,
-            self.task if self.labels else other.task,
             self.pixel_counts + other.pixel_counts,
         )
 
@@ -90,17 +87,17 @@ class VerdictCounts:
             eps: {k: self.verdicts[index, Verdict.ROBUST, k] / count for k, count in labels.items()}
             for index, eps in budgets
         }
-        label_notes = []
-        if self.task == "classification":
-            label_notes = list(diagnose_labels(self.label_offsets, self.class_count))
+        options = evaluator.attack.options
+        is_classifier = options.objective_type.is_classifier
+        label_notes = diagnose_labels(self.label_offsets, self.class_count) if is_classifier else ()
         evaluation = Evaluation(
             samples=self.labels.total(),
             correct=self.labels.total() - sum(self.verdicts[0, Verdict.WRONG, k] for k in labels),
             robust=robust,
             fooled=fooled,
             masked=masked,
-            class_samples=labels if self.task == "classification" else {},
-            class_accuracy=class_accuracy if self.task == "classification" else {},
+            class_samples=labels if is_classifier else {},
+            class_accuracy=class_accuracy if is_classifier else {},
             notes=(
                 *label_notes,
                 *sorted(self.notes),

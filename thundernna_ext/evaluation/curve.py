@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..api import Attack, Result
 from ..core.batch import find_indices, select_rows
-from ..core.objectives.segmentation import resize_logits
 from .batches import Batch
 from .samples import SampleResults, Verdict
 
@@ -61,7 +60,8 @@ class CurveSearch:
             predictions = result.predictions.cpu()
             if predictions.shape != results.labels.shape:
                 logits = attack.logits(result.adversarial, self.batch.model_kwargs)
-                predictions = resize_logits(logits, results.labels).argmax(1).cpu()
+                objective = attack.options.objective_type(attack.options.loss, False)
+                predictions = objective.predict_like(logits, results.labels).cpu()
                 results.forward_passes += 1
             if self.is_monotonic:
                 previous = results.predictions[:, index - 1] if index else results.clean_predictions

@@ -8,6 +8,8 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
+from ..core.options import AttackOptions
+from ..core.threat_models import THREAT_MODELS
 from .budgets import format_budget
 from .report import compute_wilson_interval
 
@@ -37,7 +39,7 @@ def diagnose_labels(label_offsets: Counter[int], class_count: int) -> Iterator[s
     else:
         cause = (
             "The likely causes are a class order other than the model's, missing or doubled "
-            "normalisation, and weights that were not loaded."
+            "normalization, and weights that were not loaded."
         )
     yield (
         f"Clean accuracy is {accuracy:.1%}, near chance ({chance:.1%}), so these figures say "
@@ -66,7 +68,7 @@ def diagnose_attack(
         robust[largest_budget] > max(label_counts.values())
     ):
         yield (
-            f"A budget of {format_budget(largest_budget)} can turn every image the same grey, yet "
+            f"A budget of {format_budget(largest_budget)} can turn every image the same gray, yet "
             "several classes survive it. The attack is too weak or the gradient is masked, so the "
             "true accuracy is lower."
         )
@@ -79,12 +81,12 @@ def diagnose_attack(
 
 
 def _reaches_midpoint(options: Mapping[str, Any], eps: float) -> bool:
-    """Whether every input can be moved to the centre of the bounds."""
+    """Whether every input can be moved to the center of the bounds."""
     bounds = options.get("bounds", (0, 1))
     return (
         bounds is not None
         and all(isinstance(bound, Real) for bound in bounds)
         and not {"mask", "eps_scale", "is_adversarial"} & options.keys()
-        and options.get("norm", "linf") == "linf"
+        and THREAT_MODELS[options.get("norm", AttackOptions.norm)].is_elementwise
         and 2 * eps >= bounds[1] - bounds[0]
     )

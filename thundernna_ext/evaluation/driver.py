@@ -13,6 +13,7 @@ from torch import Tensor
 from ..api import Attack
 from ..core.batch import find_indices, select_rows
 from ..core.objectives import OBJECTIVES
+from ..core.options import AttackOptions
 from ..min_perturbation import find_min_perturbation
 from .batches import Batch
 from .budgets import parse_budgets
@@ -52,15 +53,15 @@ class Evaluator:
                 f"method={self.options['method']!r} requires budgets; without them, the smallest "
                 "perturbations are found by a search of their own"
             )
-        self._attack = Attack(model, **(_get_default_options(self.options) | self.options))
+        self.attack = Attack(model, **(_get_default_options(self.options) | self.options))
         self._is_monotonic = self.options.get("method", "cascade") in MONOTONIC_METHODS
-        task = self._attack.options.task
-        if task == "segmentation" and self.options.get("method") in MONOTONIC_METHODS:
+        task, objective = self.attack.options.task, self.attack.options.objective_type
+        if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
             raise ValueError(
                 f"method={self.options['method']!r} stops at a sample's first success, which "
                 'would overstate pixel accuracy: leave out method, or use "apgd"'
             )
-        if not OBJECTIVES[task].has_criterion and "is_adversarial" not in self.options:
+        if not objective.has_criterion and "is_adversarial" not in self.options:
             raise ValueError(
                 f"task={task!r} has no accuracy of its own: pass is_adversarial=, a function of "
                 "(output, labels) that returns True for each sample whose output is wrong"
@@ -68,16 +69,16 @@ class Evaluator:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        settings = create_settings(self._attack.options)
+        settings = create_settings(self.attack.options)
         return settings | {"method": "min_perturbation"} if self.finds_distances else settings
 
     def compute_logits(self, images: Tensor, model_kwargs: Any = None) -> Any:
-        return self._attack.logits(images, model_kwargs)
+        return self.attack.logits(images, model_kwargs)
 
     def validate(self, images: Tensor) -> None:
         """Raise if the model, mask or budgets do not suit such inputs. Runs no attack."""
         batch = Batch(images[:1], None, torch.arange(1))
-        create_clean_results(self.model, self._attack.options, batch, self.budgets)
+        create_clean_results(self.model, self.attack.options, batch, self.budgets)
 
     def evaluate_batch(
         self, images: Tensor, labels: Any, indices: Any, model_kwargs: Any = None
@@ -86,21 +87,21 @@ class Evaluator:
 
         Each tensor in `model_kwargs` has one row for each sample, unless it is a `SharedTensor`.
         """
-        options = self._attack.options
+        options = self.attack.options
         batch = Batch(images, labels, torch.as_tensor(indices).cpu(), dict(model_kwargs or {}))
         results = create_clean_results(self.model, options, batch, self.budgets)
         search = CurveSearch(batch, results, self.budgets, self._is_monotonic)
         if self.finds_distances:
             self._find_distances(search)
-        elif options.task == "segmentation":
-            search.minimize_pixel_accuracy(self._attack)
+        elif options.objective_type.is_dense:
+            search.minimize_pixel_accuracy(self.attack)
         elif not search.is_monotonic:
-            search.attack_each_budget(self._attack)
+            search.attack_each_budget(self.attack)
         else:
             has_several_budgets = len(self.budgets) - search.first_index > 1
             if has_several_budgets and options.method == "cascade":
                 search.bisect_budgets(self._screen)
-            search.descend_budgets(self._attack)
+            search.descend_budgets(self.attack)
         return results
 
     def _find_distances(self, search: CurveSearch) -> None:
@@ -128,7 +129,7 @@ class Evaluator:
 
 def _get_default_options(options: dict[str, Any]) -> dict[str, Any]:
     """The cascade ranks points by margin, so the tasks that have none use APGD."""
-    task = options.get("task", "classification")
-    if "method" in options or task not in OBJECTIVES or not OBJECTIVES[task].is_graded:
+    objective = OBJECTIVES.get(options.get("task", AttackOptions.task))
+    if "method" in options or objective is None or not objective.is_graded:
         return {"method": "cascade"}
-    return {"method": "apgd", "early_stop": task != "segmentation" and "is_adversarial" in options}
+    return {"method": "apgd", "early_stop": not objective.is_dense and "is_adversarial" in options}

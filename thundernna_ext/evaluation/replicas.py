@@ -71,7 +71,7 @@ def validate_same_output(compute_output: Callable[[], Any], context: Distributed
     outputs, repeatable = zip(
         *context.all_gather((first, _is_close(first, second, 1e-4))), strict=True
     )
-    # The tolerance allows for different accelerators; a randomised model cannot be compared.
+    # The tolerance allows for different accelerators; a randomized model cannot be compared.
     if all(repeatable) and not all(_is_close(outputs[0], output, 2e-2) for output in outputs):
         raise ValueError(DIFFERENT_MODELS)
 

@@ -33,7 +33,7 @@ class Evaluation:
     class_samples: dict[int, int]
     class_accuracy: dict[float, dict[int, float]]
     notes: tuple[str, ...]
-    """Detected defences, and signs of masked gradients or of wrong labels."""
+    """Detected defenses, and signs of masked gradients or of wrong labels."""
     settings: dict[str, Any] = field(default_factory=dict, compare=False)
     """Method, norm, seed, attack parameters and package versions."""
     gradient_passes: int = field(default=0, compare=False)
@@ -106,7 +106,7 @@ def format_columns(rows: Sequence[Sequence[str]]) -> str:
 
 def compute_wilson_interval(count: float, sample_count: int) -> tuple[float, float]:
     """Return the 95% score interval of a proportion, which remains valid near 0 and 1."""
-    centre = count + Z_95**2 / 2
+    center = count + Z_95**2 / 2
     spread = Z_95 * math.sqrt(count * (sample_count - count) / sample_count + Z_95**2 / 4)
-    low, high = ((centre + offset) / (sample_count + Z_95**2) for offset in (-spread, spread))
+    low, high = ((center + offset) / (sample_count + Z_95**2) for offset in (-spread, spread))
     return (low if count else 0.0, high if count < sample_count else 1.0)

@@ -44,7 +44,7 @@ class SampleResults:
     task: str = "classification"
     class_count: int = 0
     notes: tuple[str, ...] = ()
-    """Defences that the attacks detected, and how they were handled."""
+    """Defenses that the attacks detected, and how they were handled."""
 
     def __len__(self) -> int:
         return len(self.indices)

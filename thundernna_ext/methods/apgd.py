@@ -57,7 +57,7 @@ class Apgd(Method):
 
     @classmethod
     def select_variant(cls, options: AttackOptions) -> type[Method]:
-        if options.norm != "l1":
+        if not options.threat_model_type.is_sparse:
             return cls
         return TargetedApgdL1 if cls.target_count else ApgdL1
 

@@ -87,7 +87,7 @@ class ApgdL1(ExteriorPointMethod):
         grad = own.peak.grad_peak.where(unsqueeze_like(should_restore, state.x), evaluation.grad)
         step_size = own.step_size * (state.is_moving & ~is_last)
         infinity = torch.full_like(threat_model.high, torch.inf)
-        step_l1_(state.x, grad, step_size, own.top_k, -infinity, infinity)
+        step_l1_(state.x, grad, step_size, own.top_k, -infinity, infinity, None)
         radius = state.eps * self.schedule[state.iteration.clamp_max(self.steps), 0]
         threat_model.project_(state.x, state.origin, radius.where(state.is_moving, torch.inf))
 

@@ -35,9 +35,17 @@ class Method(ABC):
         # A single step is returned unscored, which saves a forward pass.
         self.scores_last_point = self.steps > 1 or self.early_stop
 
-    @classmethod  # noqa: B027
+    @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return True
+
+    @classmethod
     def validate_options(cls, options: AttackOptions) -> None:
         """Rejects options that contradict the method."""
+        if not cls.supports_norm(options.threat_model_type):
+            raise ValueError(
+                f'method={options.method!r} does not support norm={options.norm!r}: use "apgd"'
+            )
 
     @classmethod
     def get_loss(cls, options: AttackOptions) -> str | None:

@@ -11,7 +11,6 @@ from ..core.oracle import LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
 from ..ops.broadcast import copy_where_, unsqueeze_like
-from ..ops.hyperplane import move_to_hyperplane
 from .exterior import ExteriorPointMethod
 
 ALPHA_MAX = 0.1  # The largest weight of the move from the origin.
@@ -33,8 +32,13 @@ class Fab(ExteriorPointMethod):
     target_count = 9
     stops_early = True
 
+    @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return threat_model.descent_settings is not None
+
     @classmethod
     def validate_options(cls, options: AttackOptions) -> None:
+        super().validate_options(options)
         if options.loss not in ("ce", "margin"):
             raise ValueError(f'method="fab" has its own loss: leave out loss={options.loss!r}')
         if options.step_size is not None:
@@ -63,17 +67,16 @@ class Fab(ExteriorPointMethod):
         state.is_improved.zero_()
         threat_model.update_(state, grad)
 
-        constraints = threat_model.low, threat_model.high, state.mask, threat_model.name
         gain = torch.linalg.vecdot(grad.flatten(1), delta.flatten(1))
-        from_x = move_to_hyperplane(x, grad, -loss, *constraints)
-        from_origin = move_to_hyperplane(origin, grad, gain - loss, *constraints)
+        from_x = threat_model.move_to_hyperplane(x, grad, -loss, state.mask)
+        from_origin = threat_model.move_to_hyperplane(origin, grad, gain - loss, state.mask)
         length_x, length_origin = (
             threat_model.compute_distance(move.flatten(1)).clamp_min(1e-8)
             for move in (from_x, from_origin)
         )
         alpha = unsqueeze_like((length_x / (length_x + length_origin)).clamp_max(ALPHA_MAX), x)
         moved = x.add(from_x, alpha=ETA).lerp_(origin.add(from_origin, alpha=ETA), alpha)
-        moved.flatten(1).clamp_(threat_model.low, threat_model.high)
+        threat_model.clamp_(moved)
         if state.mask is not None:
             moved = moved.where(state.mask, origin)
         copy_where_(x, moved, state.is_moving)

@@ -60,7 +60,9 @@ class Thundernna(GradientAscent):
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
-        self.is_published_setting = threat_model.is_elementwise and options.task == "classification"
+        self.is_published_setting = (
+            threat_model.is_elementwise and options.objective_type.is_classifier
+        )
 
     @staticmethod
     def get_multiplier(progress: float) -> float:

@@ -7,7 +7,6 @@ single gradients oscillate.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,22 +17,8 @@ from ..core.oracle import LossEvaluation, LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
 from ..ops.broadcast import copy_where_, unsqueeze_like
-from ..ops.hyperplane import move_to_hyperplane
 from .base import Method
 
-
-class StoppingRule(NamedTuple):
-    window: int  # A run has converged if this many steps gain less than `tolerance`.
-    tolerance: float
-    cutoff: float  # A run ends if its estimate at step k exceeds eps * (1 + cutoff / k).
-
-
-# A move is continuous in the gradient only under L2. An L1 move also changes only a few elements.
-_STOPPING_RULES = {
-    "linf": StoppingRule(6, 0.0003, 0.4),
-    "l2": StoppingRule(4, 0.0005, 0.4),
-    "l1": StoppingRule(16, 0.001, 2.0),
-}
 # The move from the origin has the weight age**-0.6, and a gradient enters the normal with the
 # weight 0.65 * age**-0.9. A step ages a run by 1, or by 0.15 if it improves the estimate.
 _STEP_DECAY, _GRADIENT_WEIGHT, _GRADIENT_DECAY, _IMPROVING_AGE = 0.6, 0.65, 0.9, 0.15
@@ -72,7 +57,8 @@ class MinNormDescent(Method):
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
         self.scores_last_point = False
-        self.rule = _STOPPING_RULES[threat_model.name]
+        assert threat_model.descent_settings is not None
+        self.rule = threat_model.descent_settings
 
     @classmethod
     def get_loss(cls, options: AttackOptions) -> str:
@@ -96,18 +82,16 @@ class MinNormDescent(Method):
         grad = grad.nan_to_num(0, 0, 0)
         self._track_alignment_(state, grad)
 
-        constraints = threat_model.low, threat_model.high, state.mask, threat_model.name
         weight = (_GRADIENT_WEIGHT * own.age**-_GRADIENT_DECAY).where(state.iteration > 1, 1)
         normal = own.normal.lerp_(grad, unsqueeze_like(weight, grad))
         offset = _compute_dot(normal, own.delta) - loss
-        from_origin = move_to_hyperplane(state.origin, normal, offset, *constraints)
-        correction = move_to_hyperplane(state.x, normal, -loss, *constraints)
+        from_origin = threat_model.move_to_hyperplane(state.origin, normal, offset, state.mask)
+        correction = threat_model.move_to_hyperplane(state.x, normal, -loss, state.mask)
         corrected = own.delta + correction
         self._track_best_(state, threat_model, corrected, correction, loss)
         weight = unsqueeze_like(own.age**-_STEP_DECAY, grad)
         torch.lerp(corrected, from_origin, weight, out=own.delta)
-        torch.add(state.origin, own.delta, out=state.x)
-        state.x.flatten(1).clamp_(threat_model.low, threat_model.high)
+        threat_model.clamp_(torch.add(state.origin, own.delta, out=state.x))
         self._stop_converged_(state)
 
     def _stop_converged_(self, state: BatchState) -> None:

@@ -47,8 +47,8 @@ class SecondOrder(Method):
         copy_where_(own.step_size, own.step_size / 2, state.is_moving & ~is_better)
 
         def take_step(direction: Tensor) -> Tensor:
-            return threat_model.apply_step(
-                own.x_accepted, direction, state.origin, state.eps, own.step_size
+            return threat_model.apply_step_(
+                own.x_accepted.clone(), direction, state.origin, state.eps, own.step_size
             )
 
         grad, multiply_by_hessian = oracle.compute_curvature(state, own.x_accepted)

@@ -21,7 +21,6 @@ INITIAL_AREA = 0.8  # The fraction of a channel that the first windows cover.
 # The area halves after each of these queries. With fewer than PUBLISHED_STEPS they are scaled down.
 HALVING_QUERIES = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 PUBLISHED_STEPS = 5000
-_POWERS = {"linf": 0, "l1": 1, "l2": 2}
 
 
 def get_image_shape(sample_shape: torch.Size) -> tuple[int, int, int]:
@@ -38,7 +37,7 @@ def compute_window_size(fraction: float, height: int, width: int, power: int) ->
     side = round(math.sqrt(area))
     rows = round(area / width) if side > width else side
     columns = round(area / height) if side > height else side
-    if power:  # A bump needs a centre and two halves.
+    if power:  # A bump needs a center and two halves.
         rows, columns = max(rows | 1, 3), max(columns | 1, 3)
     return min(max(rows, 1), height), min(max(columns, 1), width)
 
@@ -76,12 +75,18 @@ class Square(Method):
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
-        self.power, self.random_start = _POWERS[options.norm], options.random_start
-        if options.task != "classification":  # Other tasks gain from a loss beyond the first error.
+        assert threat_model.square_power is not None
+        self.power, self.random_start = threat_model.square_power, options.random_start
+        if not options.objective_type.is_classifier:  # The loss matters beyond the first error.
             self.early_stop = options.early_stop
+
+    @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return threat_model.square_power is not None
 
     @classmethod
     def validate_options(cls, options: AttackOptions) -> None:
+        super().validate_options(options)
         if options.step_size is not None:
             raise ValueError('method="square" has no step size: leave out step_size')
 
@@ -93,16 +98,11 @@ class Square(Method):
             pattern = self._draw_pattern(state.random_key, shape, ring_sums).to(state.x.dtype)
             pattern = pattern.reshape(state.x.shape)
             pattern = pattern if state.mask is None else pattern * state.mask
+            x = state.x.copy_(state.origin)
             if self.power == 1:
-                threat_model.project_(
-                    state.x.copy_(pattern).add_(state.origin), state.origin, state.eps
-                )
+                threat_model.project_(x.add_(pattern), state.origin, state.eps)
             else:
-                state.x.copy_(
-                    threat_model.apply_step(
-                        state.origin, pattern, state.origin, state.eps, state.eps
-                    )
-                )
+                threat_model.apply_step_(x, pattern, state.origin, state.eps, state.eps)
         windows = state.x.new_zeros((len(state), 4), dtype=torch.int32)
         return SquareState(state.x.clone(), torch.full_like(state.eps, -torch.inf), windows)
 
@@ -127,7 +127,7 @@ class Square(Method):
             copy_where_(state.x, projected, state.is_moving)
 
     def _draw_pattern(self, key: Tensor, shape: tuple[int, int, int], ring_sums: Tensor) -> Tensor:
-        """The start's direction [N, *shape]: a centred grid of tiles, each with a random sign for
+        """The start's direction [N, *shape]: a centered grid of tiles, each with a random sign for
         each channel. A tile is a column under L-infinity, and otherwise a bump."""
         channels, height, width = shape
         tile_height, tile_width = height, 1

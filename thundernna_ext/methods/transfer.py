@@ -21,8 +21,6 @@ IDENTITY_PERIOD = 5  # Every fifth gradient is taken at the point itself.
 # Wider transforms transfer better but take more gradients to average out. Their range is 1 for
 # this many gradients, and grows with the square root up to MAX_TRANSFORM_RANGE.
 UNIT_RANGE_GRADIENTS, MAX_TRANSFORM_RANGE = 40, 1.2
-# The labels of other tasks may be aligned with the pixels, so their inputs are never warped.
-_WARP_INVARIANT_TASKS = ("classification", "multilabel", "embedding")
 
 
 @dataclass
@@ -42,7 +40,7 @@ class Transfer(Method):
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
         self.scores_last_point = self.early_stop
-        self.may_warp = options.task in _WARP_INVARIANT_TASKS
+        self.may_warp = options.objective_type.is_warp_invariant
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> TransferState:
         eps_multiple = min(max(2.5 / self.steps, 0.25), 1)
@@ -50,10 +48,8 @@ class Transfer(Method):
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         own: TransferState = state.method_state
-        x, draw_count = (
-            oracle.codec.quantize(state.x, state.origin, state.samples),
-            oracle.eot_samples,
-        )
+        x = oracle.codec.quantize(state.x, state.origin, state.samples)
+        draw_count = oracle.eot_samples
         warps = self.may_warp and is_image_batch(x)
         direction, loss, margin, grad_total = x.new_zeros(()), *state.eps.new_zeros(3, len(x))
         for draw in range(draw_count):

@@ -7,30 +7,6 @@ from .._native import NORMS, register_operator
 from .box import compute_magnitude, compute_slack, select_by_weight
 
 
-def move_to_hyperplane(
-    x: Tensor,
-    normal: Tensor,
-    offset: Tensor,
-    low: Tensor,
-    high: Tensor,
-    mask: Tensor | None,
-    norm: str,
-) -> Tensor:
-    """Returns each sample's move of least norm with `<normal, move> = offset` that keeps `x` in
-    the box. If there is none, every element with a nonzero normal moves to its bound.
-
-    Args:
-        x, normal: contiguous [N, ...], both float32 or both float64. NaN in `normal` counts as 0.
-        offset: float64 [N]. NaN counts as 0.
-        low, high: flat bounds with one entry for each feature, in the dtype of `x`.
-        mask: bool, like `x`. Elements where it is False do not move.
-        norm: "linf", "l2" or "l1".
-    """
-    move = torch.empty_like(x)
-    _operator(x, normal, offset, low, high, mask, NORMS[norm], move)
-    return move
-
-
 def move_to_hyperplane_eager(
     x: Tensor,
     normal: Tensor,
@@ -41,7 +17,16 @@ def move_to_hyperplane_eager(
     norm: int,
     out: Tensor,
 ) -> None:
-    """The operator in float64 tensor operations, by sorting."""
+    """Writes to `out` each sample's move of least norm with `<normal, move> = offset` that keeps
+    `x` in the box. If there is none, every element with a nonzero normal moves to its bound.
+
+    Args:
+        x, normal: contiguous [N, ...], both float32 or both float64. NaN in `normal` counts as 0.
+        offset: float64 [N]. NaN counts as 0.
+        low, high: flat bounds with one entry for each feature, in the dtype of `x`.
+        mask: bool, like `x`. Elements where it is False do not move.
+        norm: a value of `NORMS`.
+    """
     if x.numel() == 0:
         return
     offset = offset[:, None].nan_to_num()
@@ -68,4 +53,4 @@ def move_to_hyperplane_eager(
     out.copy_((sizes * direction.sign()).view_as(out))
 
 
-_operator = register_operator("move_to_hyperplane", eager_kernel=move_to_hyperplane_eager)
+move_to_hyperplane = register_operator("move_to_hyperplane", eager_kernel=move_to_hyperplane_eager)

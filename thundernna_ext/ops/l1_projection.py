@@ -7,8 +7,8 @@ from .._native import register_operator
 from .box import add_toward, compute_magnitude, compute_slack
 
 
-def project_l1_(
-    x: Tensor, origin: Tensor, eps: Tensor, low: Tensor, high: Tensor, mask: Tensor | None = None
+def project_l1_eager_(
+    x: Tensor, origin: Tensor, eps: Tensor, low: Tensor, high: Tensor, mask: Tensor | None
 ) -> None:
     """Projects each sample of `x`. Its L1 distance to `origin` is then at most `eps` in float64.
 
@@ -18,13 +18,6 @@ def project_l1_(
         low, high: flat bounds with one entry for each feature, in the dtype of `x`.
         mask: bool, like `x`. Elements where it is False become `origin`.
     """
-    _operator(x, origin, eps, low, high, mask)
-
-
-def project_l1_eager_(
-    x: Tensor, origin: Tensor, eps: Tensor, low: Tensor, high: Tensor, mask: Tensor | None = None
-) -> None:
-    """`project_l1_` in float64 tensor operations, by sorting."""
     if x.numel() == 0:
         return
     rows, origin = x.view(len(x), -1), origin.view(len(x), -1).double()
@@ -57,4 +50,4 @@ def project_l1_eager_(
     rows.copy_(projected.where(sizes > 0, center).where(budget >= 0, origin))
 
 
-_operator = register_operator("project_l1_", eager_kernel=project_l1_eager_)
+project_l1_ = register_operator("project_l1_", eager_kernel=project_l1_eager_)

@@ -8,14 +8,14 @@ from .box import add_toward, compute_magnitude, compute_slack, select_by_weight
 from .l1_projection import project_l1_
 
 
-def step_l1_(
+def step_l1_eager_(
     x: Tensor,
     grad: Tensor,
     step_size: Tensor,
     top_k: Tensor | None,
     low: Tensor,
     high: Tensor,
-    mask: Tensor | None = None,
+    mask: Tensor | None,
 ) -> None:
     """Moves each sample of `x` by `step_size` in L1 norm, without projecting it.
 
@@ -29,19 +29,6 @@ def step_l1_(
         low, high: flat bounds with one entry for each feature, in the dtype of `x`.
         mask: bool, like `x`. Elements where it is False do not move.
     """
-    _operator(x, grad, step_size, top_k, low, high, mask)
-
-
-def step_l1_eager_(
-    x: Tensor,
-    grad: Tensor,
-    step_size: Tensor,
-    top_k: Tensor | None,
-    low: Tensor,
-    high: Tensor,
-    mask: Tensor | None = None,
-) -> None:
-    """`step_l1_` in tensor operations, by sorting."""
     if x.numel() == 0:
         return
     rows, grad = x.view(len(x), -1), grad.view(len(x), -1).nan_to_num()
@@ -86,10 +73,10 @@ def compute_projected_l1_step(
 
     step_l1_(rows, copy_rows(grad, dtype), expand_amount(step_size), None, low, high, mask)
     # As in the other norms, a masked element takes no step but keeps its offset from the origin.
-    project_l1_(rows, origin, expand_amount(eps), low, high)
+    project_l1_(rows, origin, expand_amount(eps), low, high, None)
     if dtype != x.dtype:
         rows = add_toward(origin.double(), rows.double() - origin, x.dtype)
     return result.copy_(rows.view(x.shape))
 
 
-_operator = register_operator("step_l1_", eager_kernel=step_l1_eager_)
+step_l1_ = register_operator("step_l1_", eager_kernel=step_l1_eager_)

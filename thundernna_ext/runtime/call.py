@@ -183,7 +183,7 @@ def compute_clean_output(
 
 
 def _run_briefly(norm: str, model: Callable[..., Any], images: Tensor, method: str) -> Tensor:
-    eps = {"linf": 0.004, "l2": 0.05, "l1": 0.5}[norm]
+    eps = AttackOptions(norm=norm).threat_model_type.smoke_test_eps
     settings = {"steps": 4, "seed": 0, "engine": "eager", "output": "logits"}
     options = AttackOptions.parse({"eps": eps, "norm": norm, "method": method, **settings})
     options = get_strategy(options).resolve_options(options)

@@ -58,11 +58,9 @@ def validate_inputs(
     unchecked = {}
     for name, labels in ("labels", arguments.labels), ("targets", targets):
         if labels is not None:
-            labels = objective.prepare_labels(name, labels, count)
-            if options.ignore_index is not None:
-                labels = labels.masked_fill(labels == options.ignore_index, -1)
+            labels = objective.parse_labels(name, labels, count, options.ignore_index)
             samples.labels = unchecked[name] = labels
-    if options.task == "classification" and unchecked and is_one_hot(samples.labels):
+    if objective.is_classifier and unchecked and is_one_hot(samples.labels):
         samples.labels = samples.labels.argmax(1)
     if arguments.indices is None:
         samples.sample_index = torch.arange(count, device=images.device)

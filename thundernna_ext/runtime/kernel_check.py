@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .._native import use_eager_kernels
+from ..core.threat_models import THREAT_MODELS
+from ..methods import METHODS
 from .diagnosis import warn_caller
 
 RunMethod = Callable[[Callable[[Tensor], Tensor], Tensor, str], Tensor]  # (model, images, method)
@@ -22,7 +24,8 @@ def _run_toy_model(x: Tensor) -> Tensor:
 def check_kernels(device: torch.device, norm: str, methods: Iterable[str], run: RunMethod) -> None:
     """`run` takes a few steps of a method. Each method is checked once in a process."""
     for method in methods:
-        if (device, norm, method) in _checked:
+        is_supported = METHODS[method].supports_norm(THREAT_MODELS[norm])
+        if not is_supported or (device, norm, method) in _checked:
             continue
         _checked.add((device, norm, method))  # First, since `run` comes through here too.
         images = torch.rand(4, 3, 10, 10, generator=torch.Generator().manual_seed(0))

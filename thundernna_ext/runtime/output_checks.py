@@ -17,7 +17,7 @@ _SAMPLE_COUNTS = (4, 32)
 def validate_output_item(engines: EngineSelector, samples: Samples, labels: Any) -> None:
     """Raises if the model returns several candidates for logits, and `labels` fit only another."""
     adapter, spec = engines.adapter, engines.adapter.output_spec
-    is_classifier = engines.options.task == "classification" and isinstance(labels, Tensor)
+    is_classifier = engines.options.objective_type.is_classifier and isinstance(labels, Tensor)
     if spec is None or not spec.has_alternatives or not is_classifier:
         return
 

@@ -84,7 +84,9 @@ def run_rounds(context: AttackContext, samples: Samples, has_verdicts: bool) -> 
     round_count = options.restarts * (1 if target_classes is None else len(target_classes))
     is_graded = verifier.objective.is_graded and not options.early_stop
     # One step may overshoot, and a random start never scores the clean point.
-    compares_clean_loss = options.task == "custom" and (options.random_start or options.steps == 1)
+    compares_clean_loss = options.objective_type.compares_clean_loss and (
+        options.random_start or options.steps == 1
+    )
 
     def run_round(restart: int, index: torch.Tensor | None) -> Outcome:
         part = samples

@@ -21,7 +21,7 @@ class MethodStrategy(Strategy):
         options.steps = options.steps or method.default_steps
         if options.random_start is None:
             options.random_start = method.default_random_start or options.restarts > 1
-        if method.target_count and options.task != "classification":
+        if method.target_count and not options.objective_type.is_classifier:
             raise ValueError(
                 f'method={options.method!r} requires task="classification", got {options.task!r}'
             )

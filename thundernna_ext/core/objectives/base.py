@@ -19,6 +19,14 @@ class Score(NamedTuple):
     grad_output: Any  # The gradient of the summed loss, like the output; None if not requested.
 
 
+class SuiteLosses(NamedTuple):
+    """The built-in losses of the cascade's stages that have no target class."""
+
+    ascent: str
+    search: str  # For black-box runs, and the small steps that continue them.
+    restarts: tuple[str, ...]  # One restart for each.
+
+
 class Objective(ABC):
     """If `targeted`, the `labels` of every method are the targets. `is_adversarial` is the
     caller's replacement for the method of that name."""
@@ -29,6 +37,12 @@ class Objective(ABC):
     has_criterion: ClassVar[bool] = True  # It defines a success without the caller's help.
     is_graded: ClassVar[bool] = False  # Some successes are better than others.
     prefers_random_start: ClassVar[bool] = False
+    is_classifier: ClassVar[bool] = False  # Logits [N, C], and one class for each sample.
+    is_dense: ClassVar[bool] = False  # One class for each pixel, so accuracy counts pixels.
+    is_warp_invariant: ClassVar[bool] = False  # The labels hold for a shifted or resized input.
+    compares_clean_loss: ClassVar[bool] = False  # The clean input may have the highest loss.
+    # (output, labels) -> the mean loss of `adversarial_loss`, if the task has one.
+    compute_training_loss: ClassVar[Callable[..., Tensor] | None] = None
     ranks_by_loss = False  # The best point has the highest loss, not the highest margin.
     is_capturable = False  # `score` can be replayed from a CUDA graph in a later call.
 
@@ -67,6 +81,27 @@ class Objective(ABC):
     @abstractmethod
     def is_adversarial(self, output: Any, labels: Any) -> Tensor:
         """[N] bool."""
+
+    def parse_labels(self, name: str, labels: Any, count: int, ignore_index: int | None) -> Any:
+        """`prepare_labels`, with -1 in place of `ignore_index`."""
+        labels = self.prepare_labels(name, labels, count)
+        return labels if ignore_index is None else labels.masked_fill(labels == ignore_index, -1)
+
+    def get_reported_labels(self, output: Any, labels: Any) -> Any:
+        """The labels as an evaluation records them."""
+        return labels
+
+    def predict_like(self, output: Any, labels: Any) -> Any:
+        """`predict`, in the form of the reported labels."""
+        return self.predict(output)
+
+    def rank_targets(self, output: Any, labels: Any, count: int) -> tuple[Tensor, Tensor] | None:
+        """The float64 margins and the indices, [N, at most `count`], of the nearest values of
+        `target_classes`. None if `score` takes no `target_classes`."""
+        return None
+
+    def get_suite_losses(self) -> SuiteLosses:
+        return SuiteLosses(self.default_loss, self.default_loss, (self.default_loss,) * 2)
 
     def is_finite(self, output: Any) -> Tensor:
         """[N] bool. A logit of -inf is a class that the model rules out, so it is accepted."""

@@ -4,15 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._native import LOSSES
 from ...ops.score import compute_named_loss, exclude_classes, score
-from .base import Objective, SampleFunction, Score
+from .base import Objective, SampleFunction, Score, SuiteLosses
 from .labels import parse_class_labels, validate_class_labels
 
 
 class ClassificationObjective(Objective):
     loss_names = LOSSES.keys()
+    is_classifier = is_warp_invariant = True
+    compute_training_loss = staticmethod(functional.cross_entropy)
 
     def __init__(
         self,
@@ -52,6 +55,18 @@ class ClassificationObjective(Objective):
     def is_adversarial(self, output: Tensor, labels: Tensor) -> Tensor:
         predictions, classes = output.argmax(1), get_classes(labels)
         return predictions == classes if self.targeted else predictions != classes
+
+    def get_reported_labels(self, output: Tensor, labels: Tensor) -> Tensor:
+        return get_classes(labels)
+
+    def rank_targets(self, output: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        targets = rank_other_classes(output, labels, count)
+        return (output.gather(1, targets) - output.gather(1, labels[:, None])).double(), targets
+
+    def get_suite_losses(self) -> SuiteLosses:
+        if self.targeted or self.criterion is not None:
+            return SuiteLosses("ce", "margin", ("ce", "ce"))
+        return SuiteLosses("ce", "margin", ("probability_margin", "margin", "dlr"))
 
     def is_finite(self, output: Tensor) -> Tensor:
         return output.amax(1).isfinite()

@@ -30,6 +30,7 @@ class LossOnlyObjective(Objective):
 
 class CustomObjective(LossOnlyObjective):
     output_kind = "raw"
+    compares_clean_loss = True
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ class EmbeddingObjective(LossOnlyObjective):
     output_kind = "features"
     loss_names = ("l2", "cosine")
     default_loss = "l2"
-    prefers_random_start = True
+    prefers_random_start = is_warp_invariant = True
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
         values = convert_to_tensor(name, labels)

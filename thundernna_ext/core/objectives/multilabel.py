@@ -17,6 +17,15 @@ class MultilabelObjective(Objective):
 
     output_kind = "multilabel"
     loss_names = ("ce", "margin")
+    is_warp_invariant = True
+
+    @staticmethod
+    def compute_training_loss(logits: Tensor, labels: Tensor) -> Tensor:
+        is_known = labels != UNKNOWN_LABEL
+        losses = functional.binary_cross_entropy_with_logits(
+            logits, labels.to(logits.dtype), reduction="none"
+        )
+        return (losses * is_known).sum() / is_known.sum().clamp_min(1)
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
         values = convert_to_tensor(name, labels)
@@ -63,6 +72,9 @@ class MultilabelObjective(Objective):
     def is_adversarial(self, output: Tensor, labels: Tensor) -> Tensor:
         is_match = ((self.predict(output) == labels) | (labels == UNKNOWN_LABEL)).all(1)
         return is_match if self.targeted else ~is_match
+
+    def rank_targets(self, output: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return compute_label_margins(output, labels).double().topk(min(count, output.shape[1]))
 
     def score(
         self, output: Tensor, labels: Tensor, target_classes: Tensor | None, with_gradient: bool

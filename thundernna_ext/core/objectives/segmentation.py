@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...ops.pixel_score import pixel_score
-from .base import Objective, Score
+from .base import Objective, Score, SuiteLosses
 from .labels import convert_to_tensor
 
 # VOC and Cityscapes mark unlabeled pixels with this value. It is a class only if the model has one.
@@ -22,7 +22,15 @@ class SegmentationObjective(Objective):
     output_kind = "dense"
     loss_names = ("margin", "ce")
     default_loss = "margin"
-    is_graded = True
+    is_graded = is_dense = True
+
+    @staticmethod
+    def compute_training_loss(logits: Tensor, labels: Tensor) -> Tensor:
+        is_labeled = find_labeled_pixels(labels, logits.shape[1])
+        total = functional.cross_entropy(
+            resize_logits(logits, labels), labels.where(is_labeled, -100), reduction="sum"
+        )
+        return total / is_labeled.sum().clamp_min(1)
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
         values = convert_to_tensor(name, labels)
@@ -57,6 +65,15 @@ class SegmentationObjective(Objective):
     def predict(self, output: Tensor) -> Tensor:
         return output.max(1).indices  # Several times faster than argmax over a leading dimension.
 
+    def get_reported_labels(self, output: Tensor, labels: Tensor) -> Tensor:
+        return labels.where(find_labeled_pixels(labels, output.shape[1]), -1)
+
+    def predict_like(self, output: Tensor, labels: Tensor) -> Tensor:
+        return self.predict(resize_logits(output, labels))
+
+    def get_suite_losses(self) -> SuiteLosses:
+        return SuiteLosses("ce", "ce", ("ce", "ce"))
+
     def compute_loss(self, output: Tensor, labels: Tensor) -> Tensor:
         logits = resize_logits(output, labels)
         if self.loss == "ce":
@@ -73,7 +90,7 @@ class SegmentationObjective(Objective):
         return self._score_pixels(output, labels, False).margin
 
     def is_adversarial(self, output: Tensor, labels: Tensor) -> Tensor:
-        is_match = self.predict(resize_logits(output, labels)) == labels
+        is_match = self.predict_like(output, labels) == labels
         is_labeled = find_labeled_pixels(labels, output.shape[1])
         hits = (is_match if self.targeted else ~is_match) & is_labeled
         return 2 * hits.flatten(1).sum(1) > is_labeled.flatten(1).sum(1)

@@ -1,27 +1,42 @@
 """The set of inputs that an attack may reach: a ball around the origin, within the bounds."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._native import NORMS
-from ...ops.broadcast import unsqueeze_like
-from ...ops.step import launch_step
+from ...ops.broadcast import copy_where_, unsqueeze_like
 from ...ops.update import update_
-from ...ops.validation import Amount, Bounds
+from ...ops.validation import Bounds
 from ..state import BatchState, MomentumState
 
 _NO_MOMENTUM = (None,) * 5
 
 
-class ThreatModel(ABC):
-    """`low` and `high` are flat, with one bound for each element of a sample. `bounds` is the
-    pair of numbers that they repeat, or None if they differ between elements."""
+class DescentSettings(NamedTuple):
+    """Tunes the search for the smallest perturbation."""
 
-    name: ClassVar[str]
+    window: int  # A run has converged if this many steps gain less than `tolerance`.
+    tolerance: float
+    cutoff: float  # A run ends if its estimate at step k exceeds eps * (1 + cutoff / k).
+    target_ratio: float  # A class gets a run if its estimate is within this ratio of the smallest.
+
+
+class ThreatModel(ABC):
+    """A norm needs only the abstract methods, which may be plain torch.
+
+    `low` and `high` are flat, with one bound for each element of a sample. `bounds` is the pair of
+    numbers that they repeat, or None if they differ between elements. `eps` and `step_size` are
+    float64 [N]."""
+
     is_elementwise: ClassVar[bool] = False  # The budget constrains each element separately.
+    is_sparse: ClassVar[bool] = False  # APGD takes top-k steps, and suites restart more often.
+    smoke_test_eps: ClassVar[float] = 1.0  # A small budget for a 3x10x10 image.
+    fused_norm: ClassVar[int | None] = None  # If set, the `update_` kernel takes the step too.
+    square_power: ClassVar[int | None] = None  # `power` of ops/square.py. None disables Square.
+    descent_settings: ClassVar[DescentSettings | None] = None  # Requires `move_to_hyperplane`.
 
     def __init__(self, low: Tensor, high: Tensor, bounds: Bounds | None) -> None:
         self.low, self.high, self.bounds = low, high, bounds
@@ -35,29 +50,30 @@ class ThreatModel(ABC):
     def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
         """A random point of the unit ball for each sample, zero outside `mask`."""
 
+    @abstractmethod
+    def project_(self, x: Tensor, origin: Tensor, eps: Tensor) -> Tensor:
+        """Moves `x` inside the bounds and within `eps`, which may be infinite, and returns it."""
+
+    @abstractmethod
+    def apply_step_(
+        self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Tensor
+    ) -> Tensor:
+        """Moves `x` by one projected step of steepest ascent, and returns it. An element takes no
+        step where `grad` is zero or NaN."""
+
+    def move_to_hyperplane(
+        self, x: Tensor, normal: Tensor, offset: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """As in ops/hyperplane.py. FAB and `find_min_perturbation` require it."""
+        raise NotImplementedError
+
+    def clamp_(self, x: Tensor) -> Tensor:
+        return x.clamp_(self.low.view(x.shape[1:]), self.high.view(x.shape[1:]))
+
     def sample_start(self, origin: Tensor, eps: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
         radius = unsqueeze_like(eps.to(origin.dtype), origin)
         x = self.sample_direction(origin, mask, key).mul_(radius).add_(origin)
         return self.project_(x, origin, eps)
-
-    def apply_step(
-        self,
-        x: Tensor,
-        grad: Tensor,
-        origin: Tensor,
-        eps: Tensor,
-        step_size: Amount,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """One full step of steepest ascent from `x`, projected."""
-        bounds = self.bounds or (-torch.inf, torch.inf)
-        x = launch_step(x, grad, origin, eps, step_size, 0.0, self.name, bounds, None, out)
-        if self.bounds is None:
-            x.clamp_(self.low.view(x.shape[1:]), self.high.view(x.shape[1:]))
-        return x
-
-    def project_(self, x: Tensor, origin: Tensor, eps: Tensor) -> Tensor:
-        return self.apply_step(x, x, origin, eps, 0.0, out=x)
 
     def update_(
         self,
@@ -68,16 +84,30 @@ class ThreatModel(ABC):
         log_odds: Tensor | None = None,
         momentum: MomentumState | None = None,
     ) -> None:
-        """In one kernel: copies improved points to `x_best`; given `grad`, records whether it is
-        usable and updates the peak of `momentum`; given `step_size` too, moves `x`.
+        """Copies improved points to `x_best`; given `grad`, records whether it is usable and
+        updates the peak of `momentum`; given `step_size` too, moves `x`.
 
         The step is `step_size * multipliers[step]`. With `log_odds` it follows Thundernna's
         reciprocal rule for the cross-entropy, whose gradient is `sigmoid(log_odds) * grad`.
+        Without a `fused_norm` it has neither that rule nor a momentum term.
         """
+        is_fused = self.fused_norm is not None
         update_(
             *(state.x, state.x_best, grad, state.origin, self.low, self.high, state.eps),
-            *(step_size, multipliers, log_odds, state.iteration, state.is_improved),
-            *(state.is_moving, state.has_signal, state.has_nonfinite_gradient),
+            *((step_size, multipliers, log_odds) if is_fused else (None, None, None)),
+            *(state.iteration, state.is_improved, state.is_moving),
+            *(state.has_signal, state.has_nonfinite_gradient),
             *(_NO_MOMENTUM if momentum is None else vars(momentum).values()),
-            NORMS[self.name],
+            self.fused_norm if is_fused else NORMS["linf"],  # Only the step reads it.
         )
+        if is_fused or grad is None or step_size is None:
+            return
+        if multipliers is not None:
+            step_index = (state.iteration - 1).clamp(0, len(multipliers) - 1)
+            step_size = step_size * multipliers[step_index]
+        if momentum is not None:
+            should_restore = momentum.should_restore & state.is_moving
+            copy_where_(state.x, momentum.x_peak, should_restore)
+            grad = momentum.grad_peak.where(unsqueeze_like(should_restore, grad), grad)
+        eps = state.eps.where(state.is_moving, torch.inf)
+        self.apply_step_(state.x, grad, state.origin, eps, step_size * state.is_moving)

@@ -2,13 +2,19 @@
 
 from torch import Tensor
 
+from ..._native import NORMS
 from ...ops.random import random_uniform
-from .base import ThreatModel
+from .base import DescentSettings
+from .lp import LpThreatModel
 
 
-class LinfThreatModel(ThreatModel):
+class LinfThreatModel(LpThreatModel):
     name = "linf"
     is_elementwise = True
+    smoke_test_eps = 0.004
+    fused_norm = NORMS[name]
+    square_power = 0
+    descent_settings = DescentSettings(window=6, tolerance=0.0003, cutoff=0.4, target_ratio=1.3)
 
     @staticmethod
     def compute_distance(delta: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 from ...core.batch import TensorBatch, find_indices
 from ...core.state import Samples, Verdict
 from ...ops.broadcast import copy_where_, unsqueeze_like
-from ...ops.hyperplane import move_to_hyperplane
 from ..context import AttackContext
 from ..outcome import Outcome
 
@@ -83,14 +82,10 @@ class LineSearch:
         codec, samples, threat_model = self.codec, bracket.samples, self.codec.threat_model
         origin, scale = codec.decode(samples.images), bracket.scale
         delta = bracket.delta * unsqueeze_like(scale.clamp_max(1).to(origin.dtype), origin)
-        delta += move_to_hyperplane(
-            *(origin + delta, bracket.normal, (scale - 1).clamp_min(0) * bracket.gain),
-            *(threat_model.low, threat_model.high),
-            None if samples.mask is None else samples.mask.contiguous(),
-            threat_model.name,
-        )
-        x = delta.add_(origin)
-        x.flatten(1).clamp_(threat_model.low, threat_model.high)
+        offset = (scale - 1).clamp_min(0) * bracket.gain
+        mask = None if samples.mask is None else samples.mask.contiguous()
+        delta += threat_model.move_to_hyperplane(origin + delta, bracket.normal, offset, mask)
+        x = threat_model.clamp_(delta.add_(origin))
         images = codec.round_to_stored(x, origin, samples.images)
         return images if samples.mask is None else images.where(samples.mask, samples.images)
 

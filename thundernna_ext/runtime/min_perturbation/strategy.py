@@ -22,8 +22,6 @@ DESCENT_NAME = "min_norm"
 # With more other classes than the first count, only those that may be nearest are linearized.
 _FULL_TARGET_COUNT, _MAX_TARGET_COUNT = 9, 100
 _SLOPE_RATIO = 3  # How much steeper than all before it one of the first classes is assumed to be.
-# A class is descended toward if its linearized distance is within this ratio of the smallest.
-_TARGET_RATIOS = {"linf": 1.3, "l2": 1.3, "l1": 2.0}
 # A descent is trusted if its first and last gradients have at least this cosine. It is about 0.9 on
 # ordinary networks, and about 0.1 on a robust MNIST network, which thresholds its input.
 _MIN_ALIGNMENT = 0.25
@@ -37,6 +35,11 @@ class MinPerturbationStrategy(Strategy):
     requires_eps = False
 
     def resolve_options(self, options: AttackOptions) -> AttackOptions:
+        if options.threat_model_type.descent_settings is None:
+            raise ValueError(
+                f"find_min_perturbation does not support norm={options.norm!r}: pass several "
+                "budgets to evaluate instead"
+            )
         options.steps = options.steps or MinNormDescent.default_steps
         return options
 
@@ -74,7 +77,9 @@ class _Search:
         else:
             targets, estimates = self._rank_targets(index)
             is_trusted = self._descend(index, targets[:, 0])
-            max_estimate = _TARGET_RATIOS[self.context.options.norm] * estimates[:, 0]
+            settings = self.context.codec.threat_model.descent_settings
+            assert settings is not None
+            max_estimate = settings.target_ratio * estimates[:, 0]
             for rank in range(1, targets.shape[1]):
                 is_unbroken = self.distance[index].isinf() & self.samples.eps[index].isinf()
                 is_near = (estimates[:, rank] <= max_estimate) | is_unbroken

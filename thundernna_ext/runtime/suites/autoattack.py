@@ -4,10 +4,11 @@ from typing import Any, ClassVar
 
 from ...core.objectives.classification import rank_other_classes
 from ...core.options import AttackOptions
+from ...methods import METHODS
 from .base import Suite, SuiteState
 
 _STEPS, _QUERY_COUNT, _TARGET_COUNT = 100, 5000, 9
-_L1_RESTART_COUNT = _L1_TARGET_COUNT = 5
+_SPARSE_RESTART_COUNT = _SPARSE_TARGET_COUNT = 5
 
 
 class AutoAttack(Suite):
@@ -16,11 +17,17 @@ class AutoAttack(Suite):
     fixed_options: ClassVar[dict[str, Any]] = {**Suite.fixed_options, "steps": None, "restarts": 1}
 
     def validate_call(self, options: AttackOptions, targeted: bool) -> None:
-        if targeted or options.task != "classification":
+        if targeted or not options.objective_type.is_classifier:
             raise ValueError(
                 'method="autoattack" is an untargeted attack on a classifier: leave out targets '
                 'and task, or use method="cascade"'
             )
+        for name in ("fab", "square"):
+            if not METHODS[name].supports_norm(options.threat_model_type):
+                raise ValueError(
+                    f'method="autoattack" runs {name!r}, which does not support '
+                    f'norm={options.norm!r}: use method="cascade"'
+                )
 
     def estimate_passes(self, options: AttackOptions) -> int:
         return 1000
@@ -33,15 +40,15 @@ class AutoAttack(Suite):
             state.attack("apgd-ce", loss="ce", **apgd)
             state.attack("apgd-dlr", loss="dlr", **apgd)
             return
-        inspection, is_l1 = context.engines.inspection, context.options.norm == "l1"
+        inspection, is_sparse = context.engines.inspection, context.codec.threat_model.is_sparse
         if inspection is not None and inspection.defences.notes:
             advice = 'AutoAttack does not adapt to that; method="cascade" does.'
             context.notes[" ".join([*inspection.defences.notes, advice])] = None
         if context.engines.adapter.is_differentiable is not False:
             targets = rank_other_classes(logits, state.samples.labels, _TARGET_COUNT).T.contiguous()
-            for restart in range(_L1_RESTART_COUNT if is_l1 else 1):
+            for restart in range(_SPARSE_RESTART_COUNT if is_sparse else 1):
                 state.attack("apgd-ce", loss="ce", expects_early_success=restart == 0, **apgd)
-            for target in targets[: _L1_TARGET_COUNT if is_l1 else None]:
+            for target in targets[: _SPARSE_TARGET_COUNT if is_sparse else None]:
                 state.attack("apgd-t", target_classes=target, loss="dlr", **apgd)
             for target in targets:
                 state.attack(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ...core.engine import Engine
-from ...core.objectives import OBJECTIVES
 from ...core.objectives.classification import get_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
+from ...methods import METHODS
 from ..context import AttackContext
 from ..outcome import Outcome
 from ..rounds import refine_close_calls_, run_stage
@@ -28,15 +28,14 @@ class SuiteState:
 
     def __init__(self, context: AttackContext, samples: Samples) -> None:
         self.context, self.verifier = context, context.verifier
-        if context.options.task == "classification":
+        if self.verifier.objective.is_classifier:
             samples = replace(samples, labels=get_classes(samples.labels))
         self.clean_output = self.verifier.compute_clean_output(samples)
         verdict = self.verifier.verify(samples.images, samples, self.clean_output)
         self.samples = replace(samples, clean_verdict=verdict)
         self.is_clean_success = verdict.success.clone()
-        self.outcome = outcome = Outcome.create_unperturbed(
-            samples, verdict.select(self._get_all())
-        )
+        rows = torch.arange(len(samples), device=samples.images.device)
+        self.outcome = outcome = Outcome.create_unperturbed(samples, verdict.select(rows))
         outcome.forward_passes += 2 * self.verifier.passes_per_verdict - 1
         outcome.attack_index = torch.full_like(outcome.forward_passes, -1)
         outcome.initial_margin = self.verifier.objective.score(
@@ -44,9 +43,6 @@ class SuiteState:
         ).margin
         outcome.best_margin = outcome.initial_margin.clone()
         self.stage_count = 0
-
-    def _get_all(self) -> Tensor:
-        return torch.arange(len(self.samples), device=self.samples.images.device)
 
     def attack(
         self,
@@ -69,6 +65,10 @@ class SuiteState:
         index = context.find_rows(is_selected)
         if not len(index):
             return index, None
+        if not METHODS[changes["method"]].supports_norm(context.options.threat_model_type):
+            note = f"The stage {name!r} was left out: it does not support this norm."
+            context.notes[note] = None
+            return index[:0], None
         samples = replace(
             self.samples, target_classes=target_classes, start=start, step_size=step_size
         ).select(index)
@@ -119,12 +119,12 @@ class Suite(Strategy):
     }
 
     def resolve_options(self, options: AttackOptions) -> AttackOptions:
-        if OBJECTIVES[options.task].ranks_by_loss:
+        if options.objective_type.ranks_by_loss:
             raise ValueError(
                 f"method={options.method!r} stops at a sample's first success, but task="
                 f'{options.task!r} seeks the highest loss: use method="apgd"'
             )
-        defaults = {"loss": OBJECTIVES[options.task].default_loss, **self.fixed_options}
+        defaults = {"loss": options.objective_type.default_loss, **self.fixed_options}
         for name, default in defaults.items():
             value = getattr(options, name)
             if value is not default and not (isinstance(value, str | int) and value == default):

@@ -1,4 +1,4 @@
-"""The default evaluation: each sample earns its next, larger budget by its own progress.
+"""The default evaluation: a sample's own progress makes it eligible for each larger budget.
 
 Progress is a ratio: the margin that remains over the margin that has been gained. A sample whose
 ratio is far above zero after a short attack is not broken by a long one, unless its gradient
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from ...core.engine import Engine
-from ...core.objectives.classification import rank_other_classes
-from ...core.objectives.multilabel import compute_label_margins
 from ...engines.factories import create_reference_engine
 from .base import Suite, SuiteState
 
@@ -25,11 +23,11 @@ _SHORT_TARGET_COUNT = 3
 # Gradients mislead if the first black-box run gains this fraction of what they gained.
 _MISLEADING_GAIN = 0.45
 _MISLEADING_FACTOR = 4  # It multiplies the thresholds for such a sample.
-# Sparse perturbations have many local optima, so under L1 more samples get more random starts.
-_L1_FACTOR, _L1_REPEAT_COUNT = 3, 3
+# Sparse perturbations have many local optima, so more samples get more random starts.
+_SPARSE_FACTOR, _SPARSE_REPEAT_COUNT = 3, 3
 _FIRST_QUERY_COUNT = 100
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
-# ratio under which a misled sample earns it.
+# ratio under which a sample with an unreliable gradient is eligible.
 _QUERY_STAGES = (
     (500, False, 1.5),
     (1000, True, 0.4),
@@ -50,7 +48,7 @@ def compute_ratio(best: Tensor, initial: Tensor) -> Tensor:
 
 
 class GradientStages:
-    """The gradient attacks on one engine. Without a classifier's untargeted labels, there is one
+    """The gradient attacks on one engine. If the objective ranks no targets, there is one
     target: the objective itself."""
 
     def __init__(self, state: SuiteState, engine: Engine | None = None, prefix: str = "") -> None:
@@ -60,21 +58,11 @@ class GradientStages:
         self.best_margin = state.outcome.initial_margin.clone()
         self.initial_gaps = self.best_margin[:, None]
         objective = state.verifier.objective
-        if (
-            self.options.task == "classification"
-            and not objective.targeted
-            and objective.criterion is None
-        ):
-            logits, labels = state.clean_output, state.samples.labels
-            self.targets = rank_other_classes(logits, labels, _CLOSE_PROBE_TARGET_COUNT)
-            self.initial_gaps = (
-                logits.gather(1, self.targets) - logits.gather(1, labels[:, None])
-            ).double()
-        elif self.options.task == "multilabel" and not (objective.targeted or objective.criterion):
-            gaps = compute_label_margins(state.clean_output, state.samples.labels).double()
-            self.initial_gaps, self.targets = gaps.topk(
-                min(_CLOSE_PROBE_TARGET_COUNT, gaps.shape[1])
-            )
+        self.losses = objective.get_suite_losses()
+        if not objective.targeted and objective.criterion is None:
+            output, labels = state.clean_output, state.samples.labels
+            if ranking := objective.rank_targets(output, labels, _CLOSE_PROBE_TARGET_COUNT):
+                self.initial_gaps, self.targets = ranking
         self.best_gaps = self.initial_gaps.clone()  # The target's logit minus the label's.
 
     def get_ratio(self) -> Tensor:
@@ -109,19 +97,15 @@ class GradientStages:
             _SHORT_STEPS if self.state.verifier.is_randomized else _LONG_STEPS
         )
         repeat_count = self.options.restarts
-        if self.options.norm == "l1":
-            factor, repeat_count = factor * _L1_FACTOR, repeat_count * _L1_REPEAT_COUNT
+        if self.options.threat_model_type.is_sparse:
+            factor, repeat_count = factor * _SPARSE_FACTOR, repeat_count * _SPARSE_REPEAT_COUNT
         for _ in range(repeat_count):
             self._attack_best_targets(
                 "apgd", factor * _SHORT_RATIO, min(steps, _SHORT_STEPS), _SHORT_TARGET_COUNT
             )
             self._attack("apgd", self.get_ratio() < factor * _LONG_RATIO, None, "apgd", steps)
             self._attack_best_targets("apgd", factor * _LONG_RATIO, steps, 2)
-            for loss in (
-                ("probability_margin", "margin", "dlr")
-                if self.targets is not None and self.options.task == "classification"
-                else ("ce",) * 2
-            ):
+            for loss in self.losses.restarts:
                 is_near = self.get_ratio() < factor * _RESTART_RATIO
                 self._attack("restart", is_near, None, "apgd", steps, loss)
         self.run_polish(
@@ -137,7 +121,7 @@ class GradientStages:
     def run_polish(self, name: str, condition: Tensor, start: Tensor) -> None:
         """Small steps from a good point. After a black-box run they break more samples than ten
         times as many further queries do, since that point lies where the gradient is of use."""
-        step_size, loss = self.state.samples.eps * _POLISH_STEP_SIZE, _get_margin_loss(self.state)
+        step_size, loss = self.state.samples.eps * _POLISH_STEP_SIZE, self.losses.search
         self._attack(
             name,
             condition,
@@ -166,11 +150,11 @@ class GradientStages:
         rank: Tensor | int | None,
         method: str,
         steps: int,
-        loss: str = "ce",
+        loss: str | None = None,
         **more: Any,
     ) -> None:
         """`rank` selects each sample's target; None attacks with `loss` and no target."""
-        targets = None
+        targets, loss = None, loss or self.losses.ascent
         if rank is not None:
             rank = torch.as_tensor(rank, device=self.best_gaps.device).expand(len(self.best_gaps))
             if self.targets is not None:
@@ -248,10 +232,10 @@ class Cascade(Suite):
         initial, has_gradient = outcome.initial_margin, outcome.has_signal.clone()
         gradient_gain = outcome.best_margin - initial
         square_margin, points = _run_square(state, None, _FIRST_QUERY_COUNT)
-        is_misled = square_margin - initial >= _MISLEADING_GAIN * gradient_gain
+        has_unreliable_gradient = square_margin - initial >= _MISLEADING_GAIN * gradient_gain
         for gradient_stages in stages:
-            gradient_stages.run_polish(_HYBRID_NAME, is_misled, points)
-            is_approximate = is_misled | (gradient_stages.engine is not None)
+            gradient_stages.run_polish(_HYBRID_NAME, has_unreliable_gradient, points)
+            is_approximate = has_unreliable_gradient | (gradient_stages.engine is not None)
             gradient_stages.run_escalation(torch.where(is_approximate, _MISLEADING_FACTOR, 1.0))
 
         def run_hybrid(condition: Tensor, query_count: int, is_warm: bool) -> None:
@@ -261,12 +245,8 @@ class Cascade(Suite):
 
         run_hybrid(~has_gradient | has_missing_gradient, _FULL_QUERY_COUNT, False)
         for query_count, is_warm, threshold in _QUERY_STAGES:
-            has_earned = compute_ratio(outcome.best_margin, initial) < threshold
-            run_hybrid(is_misled & has_earned, query_count, is_warm)
-
-
-def _get_margin_loss(state: SuiteState) -> str:
-    return "margin" if state.context.options.task == "classification" else "ce"
+            is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
+            run_hybrid(has_unreliable_gradient & is_eligible, query_count, is_warm)
 
 
 def _run_square(
@@ -274,9 +254,10 @@ def _run_square(
 ) -> tuple[Tensor, Tensor]:
     """Each sample's best margin and point in this run. The margin is at least the clean one."""
     margin, points = state.outcome.initial_margin.clone(), state.samples.images
+    loss = state.verifier.objective.get_suite_losses().search
     index, result = state.attack(
         "square", condition, start=state.outcome.adversarial if is_warm else None,
-        method="square", steps=query_count, loss=_get_margin_loss(state), random_start=True,
+        method="square", steps=query_count, loss=loss, random_start=True,
     )  # fmt: skip
     if result is None:
         return margin, points

@@ -1,0 +1,48 @@
+"""The base of the norms that the compiled operators implement."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..._native import NORMS
+from ...ops.broadcast import unsqueeze_like
+from ...ops.hyperplane import move_to_hyperplane
+from ...ops.random import random_uniform
+from ...ops.step import launch_step
+from ...ops.validation import Amount
+from .base import ThreatModel
+
+
+class LpThreatModel(ThreatModel):
+    name: ClassVar[str]  # A key of `NORMS`.
+
+    def apply_step_(
+        self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Amount
+    ) -> Tensor:
+        bounds = self.bounds or (-torch.inf, torch.inf)
+        launch_step(x, grad, origin, eps, step_size, 0.0, self.name, bounds, None, x)
+        return self.clamp_(x) if self.bounds is None else x
+
+    def project_(self, x: Tensor, origin: Tensor, eps: Tensor) -> Tensor:
+        return self.apply_step_(x, x, origin, eps, 0.0)
+
+    def move_to_hyperplane(
+        self, x: Tensor, normal: Tensor, offset: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        move = torch.empty_like(x)
+        move_to_hyperplane(x, normal, offset, self.low, self.high, mask, NORMS[self.name], move)
+        return move
+
+    def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
+        """A uniform point of the sphere, at a uniform radius."""
+        numbers = random_uniform(random_key, self.low.numel() + 1).to(origin.dtype)
+        uniform = numbers[:, :-1].reshape(origin.shape)
+        noise = self.compute_quantile(uniform if mask is None else uniform * mask)
+        scale = numbers[:, -1].abs() / self.compute_distance(noise.flatten(1)).clamp_min(1e-30)
+        return noise.mul_(unsqueeze_like(scale, noise))
+
+    @staticmethod
+    def compute_quantile(uniform: Tensor) -> Tensor:
+        """Maps uniform numbers in -1..1 to a density proportional to exp(-|x|^p)."""
+        return uniform
