@@ -20,7 +20,6 @@ from .reporting.examples import EXAMPLE_COUNT, create_examples
 from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
 from .storage.records import Records, merge_records
-from .targeted import run_targeted_attack
 
 Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
 
@@ -95,12 +94,9 @@ def _run_attacks(job: Job, pixels: Tensor, indices: Tensor) -> list[SampleResult
     values = job.labels.values
     labels = None if values is None else torch.from_numpy(values[indices.numpy()])
     try:
-        if job.target is not None:
-            images, evaluator = job.convert_to_inputs(pixels, "pixels"), job.series[0].evaluator
-            return [run_targeted_attack(evaluator, images, labels, indices, job.target)]
         return [
             each.evaluator.evaluate_batch(
-                job.convert_to_inputs(pixels, each.space), labels, indices
+                job.convert_to_inputs(pixels, each.space), labels, indices, target=job.target
             )
             for each in job.series
         ]

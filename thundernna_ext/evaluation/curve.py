@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,21 @@ class CurveSearch:
         for index in range(self.first_index, len(self.budgets)):
             if len(rows := find_indices(self.results.verdicts[:, index] != Verdict.WRONG)):
                 self._attack_rows(attack, rows, torch.full_like(rows, index))
+
+    def attack_toward_class(self, attack: Attack, target: int) -> None:
+        """Attack every sample of which `target` is neither the label nor the clean prediction.
+        A correct sample is fooled by any wrong prediction, also one that misses `target`."""
+        results = self.results
+        is_label, is_prediction = results.labels == target, results.clean_predictions == target
+        results.verdicts[is_label & is_prediction] = Verdict.ROBUST
+        rows = find_indices(~is_label & ~is_prediction)
+        names = (attack.options.method,) * len(rows)
+        for index in range(self.first_index, len(self.budgets) if len(rows) else 0):
+            budget_indices = torch.full_like(rows, index)
+            result = self._run_attack(attack, rows, budget_indices, target)
+            results.predictions[rows, index] = predictions = result.predictions.cpu()
+            result = replace(result, success=predictions != results.labels[rows], attacks=names)
+            self.record_result(result, rows, budget_indices)
 
     def bisect_budgets(self, screen: Attack) -> None:
         """Find the smallest budget at which a cheap attack succeeds. Its failures prove nothing."""
@@ -78,16 +95,22 @@ class CurveSearch:
         self, attack: Attack, rows: Tensor, budget_indices: Tensor, is_conclusive: bool = True
     ) -> Result:
         """Attack each of `rows` at its own budget, and record the result."""
-        batch, results = self.batch, self.results
-        result = attack.run(
+        result = self._run_attack(attack, rows, budget_indices)
+        self.record_result(result, rows, budget_indices, is_conclusive)
+        return result
+
+    def _run_attack(
+        self, attack: Attack, rows: Tensor, budget_indices: Tensor, target: int | None = None
+    ) -> Result:
+        batch = self.batch
+        return attack.run(
             batch.images if len(rows) == len(batch) else batch.images[rows],
-            results.labels[rows],
+            self.results.labels[rows],
             eps=self.budgets[budget_indices],
+            targets=target,
             indices=batch.indices[rows],
             model_kwargs=select_rows(batch.model_kwargs, rows),
         )
-        self.record_result(result, rows, budget_indices, is_conclusive)
-        return result
 
     def record_result(
         self, result: Result, rows: Tensor, budget_indices: Tensor, is_conclusive: bool = True

@@ -81,18 +81,26 @@ class Evaluator:
         create_clean_results(self.model, self.attack.options, batch, self.budgets)
 
     def evaluate_batch(
-        self, images: Tensor, labels: Any, indices: Any, model_kwargs: Any = None
+        self,
+        images: Tensor,
+        labels: Any,
+        indices: Any,
+        model_kwargs: Any = None,
+        target: int | None = None,
     ) -> SampleResults:
         """Attack the correct samples. With `labels=None`, the clean predictions are the labels.
 
         Each tensor in `model_kwargs` has one row for each sample, unless it is a `SharedTensor`.
+        With `target`, a classifier is attacked toward that class at each budget independently.
         """
         options = self.attack.options
         batch = Batch(images, labels, torch.as_tensor(indices).cpu(), dict(model_kwargs or {}))
         results = create_clean_results(self.model, options, batch, self.budgets)
-        search = CurveSearch(batch, results, self.budgets, self._is_monotonic)
+        search = CurveSearch(batch, results, self.budgets, self._is_monotonic and target is None)
         if self.finds_distances:
             self._find_distances(search)
+        elif target is not None:
+            search.attack_toward_class(self.attack, target)
         elif options.objective_type.is_dense:
             search.minimize_pixel_accuracy(self.attack)
         elif not search.is_monotonic:
