@@ -27,7 +27,7 @@ __all__ = [
     "straight_through",
 ]
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "Attack": "api",
     "Evaluation": "evaluation",
     "MaskedGradientWarning": "runtime.diagnosis",
@@ -40,12 +40,16 @@ _HOMES = {
 }
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """Names load on first use, so that the command line can answer before torch is imported."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_module(f".{_HOMES.get(name, name)}", __name__)
-    globals()[name] = getattr(module, name) if name in _HOMES else module
+    module = import_module(f".{_MODULE_BY_NAME.get(name, name)}", __name__)
+    globals()[name] = getattr(module, name) if name in _MODULE_BY_NAME else module
     return globals()[name]
 
 

@@ -151,7 +151,10 @@ class InputCodec:
             return stored if self.is_uint8 else _project(stored, images, samples.eps)
         budgets = unsqueeze_like(samples.eps, x) * gain
         if self.is_uint8:
-            levels, center = (budgets * 255 + LEVEL_TOLERANCE).floor().float(), images.float()
+            levels = (budgets * 255 + LEVEL_TOLERANCE).floor()
+            # The tolerance may admit a level whose distance exceeds the budget.
+            is_outside = levels / gain / 255 > unsqueeze_like(samples.eps, x)
+            levels, center = levels.float() - is_outside.float(), images.float()
             return stored.float().clamp_(center - levels, center + levels).to(torch.uint8)
         # Each run of features with one budget is projected as a sample of its own.
         last_dim = max((dim for dim, size in enumerate(budgets.shape) if size > 1), default=0)

@@ -34,6 +34,7 @@ class VerdictCounts:
     # Keyed by (budget index, verdict, label).
     verdicts: Counter[tuple[int, int, int]] = field(default_factory=Counter)
     pixel_counts: Tensor | int = 0  # For segmentation; see `count_pixels`.
+    ignored_pixel_count: int = 0
 
     def add_sample(self, label: int, clean_prediction: int, verdicts: Sequence[int]) -> None:
         self.labels[label] += 1
@@ -51,6 +52,7 @@ class VerdictCounts:
         objective = OBJECTIVES[results.task]
         if objective.is_dense:
             self.pixel_counts += count_pixels(results)
+            self.ignored_pixel_count += int((results.labels < 0).sum())
         labels, predictions = results.labels, results.clean_predictions
         if not objective.is_classifier:  # All samples are counted under one label.
             labels = predictions = torch.zeros_like(results.indices)
@@ -70,6 +72,7 @@ class VerdictCounts:
             self.label_offsets + other.label_offsets,
             self.verdicts + other.verdicts,
             self.pixel_counts + other.pixel_counts,
+            self.ignored_pixel_count + other.ignored_pixel_count,
         )
 
     def create_evaluation(
@@ -109,5 +112,6 @@ class VerdictCounts:
             per_sample=per_sample,
         )
         if isinstance(self.pixel_counts, Tensor):
-            return add_pixel_metrics(evaluation, self.pixel_counts)
+            has_void = self.ignored_pixel_count > 0 and options.ignore_index is None
+            return add_pixel_metrics(evaluation, self.pixel_counts, has_void)
         return evaluation

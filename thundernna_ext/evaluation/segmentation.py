@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.objectives.segmentation import VOID_REMEDY
 from .budgets import format_budget
 from .report import Evaluation, format_columns
 from .samples import SampleResults
@@ -67,10 +68,15 @@ def count_pixels(results: SampleResults) -> Tensor:
     return torch.stack(rows)
 
 
-def add_pixel_metrics(evaluation: Evaluation, pixel_counts: Tensor) -> SegmentationEvaluation:
+def add_pixel_metrics(
+    evaluation: Evaluation, pixel_counts: Tensor, has_void: bool
+) -> SegmentationEvaluation:
+    """`has_void` is whether pixels were ignored although no `ignore_index` was given."""
     correct, predicted, labeled = pixel_counts.double().unbind(1)
     if not labeled.any():
         raise ValueError("every pixel of the labels is ignored: check the masks and ignore_index")
+    if has_void and not labeled[:, 1:].any():
+        raise ValueError(f"The masks hold only class 0 and ignored pixels. {VOID_REMEDY}")
     accuracy = (correct.sum(1) / labeled.sum(1)).tolist()
     iou, recall = (
         [_index_by_class(row) for row in correct / total]

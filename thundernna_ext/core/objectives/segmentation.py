@@ -12,6 +12,10 @@ from .labels import convert_to_tensor
 
 # VOC and Cityscapes mark unlabeled pixels with this value. It is a class only if the model has one.
 VOID_LABEL = 255
+VOID_REMEDY = (
+    "If 255 marks the foreground, replace it with its class index, as in masks // 255; if it marks "
+    "unlabeled pixels, pass ignore_index=255"
+)
 _INTERPOLATION_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -61,6 +65,10 @@ class SegmentationObjective(Objective):
                 f"{name} hold {invalid[0].item()} but the model has {class_count} classes: use 0 "
                 f"to {class_count - 1}, or pass ignore_index={invalid[0].item()}"
             )
+        if class_count == 2:  # Each mask is judged alone, so the batching does not matter.
+            rows = labels.flatten(1)
+            if ((rows == VOID_LABEL).any(1) & ~(rows == 1).any(1)).any():
+                raise ValueError(f"A mask in {name} holds 255 but not class 1. {VOID_REMEDY}")
 
     def predict(self, output: Tensor) -> Tensor:
         return output.max(1).indices  # Several times faster than argmax over a leading dimension.
