@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import eager_step
+from ..ops.box import round_bounds
 from ..ops.broadcast import unsqueeze_like
+from ..ops.eager_step import step_eagerly
 from ..ops.step import launch_step
 from ..ops.validation import FLOAT_DTYPES, Amount
 from .options import AttackOptions
@@ -31,16 +32,11 @@ def _get_channel_tensor(
     return torch.tensor(values, dtype=dtype, device=device).view(-1, *[1] * (dims - 2))
 
 
-def _round_bounds(low: Any, high: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The widest interval of finite `dtype` values inside [low, high]."""
-    return 0 - eager_step.round_down(-low, dtype), 0 + eager_step.round_down(high, dtype)
-
-
 @lru_cache(maxsize=8)
 def _get_flat_bounds(
     bounds: tuple[float, float], size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, ...]:
-    return tuple(bound.repeat(size).to(device) for bound in _round_bounds(*bounds, dtype))
+    return tuple(bound.repeat(size).to(device) for bound in round_bounds(*bounds, dtype))
 
 
 class InputCodec:
@@ -101,7 +97,7 @@ class InputCodec:
             )
             return low, high
         scaled = [bound if self.scale is None else bound / self.scale for bound in self.bounds]
-        low, high = _round_bounds(scaled[0], scaled[1], self.dtype)
+        low, high = round_bounds(scaled[0], scaled[1], self.dtype)
         low, high = (
             bound.expand(self.sample_shape).flatten() for bound in (low.minimum(high), high)
         )
@@ -176,7 +172,7 @@ class InputCodec:
             low, high = (((v - self.mean) / self.std).to(self.stored_dtype) for v in (low, high))
             low, high = low.nextafter(high).nextafter(high), high.nextafter(low).nextafter(low)
         else:
-            low, high = _round_bounds(low, high, self.stored_dtype)
+            low, high = round_bounds(low, high, self.stored_dtype)
         return stored.to(self.stored_dtype).clamp(images.minimum(low), images.maximum(high))
 
     def compute_distance(self, stored: Tensor, images: Tensor) -> Tensor:
@@ -223,7 +219,7 @@ class InputCodec:
 
 def _project(stored: Tensor, images: Tensor, eps: Amount) -> Tensor:
     if stored.is_cuda and stored[0].numel() < 32:  # The kernel gives each row a whole block.
-        return eager_step.step(stored, stored, images, eps=eps, step_size=0.0, bounds=None)
+        return step_eagerly(stored, stored, images, eps, 0.0, 0.0, "linf")
     return launch_step(stored, stored, images, eps, 0.0, 0.0, "linf", _UNBOUNDED)
 
 

@@ -29,6 +29,22 @@ def select_by_weight(keys: Tensor, weights: Tensor, target: Tensor) -> Tensor:
     return fraction.where(keys > 0, 0)
 
 
+def round_down(value: float | Tensor, dtype: torch.dtype) -> Tensor:
+    """The largest finite number of `dtype` that does not exceed `value`."""
+    exact = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+    near = exact.to(dtype)
+    below = near.nextafter(torch.full_like(near, -torch.inf))
+    limits = torch.finfo(dtype)
+    return torch.where(near > exact, below, near).clamp(limits.min, limits.max)
+
+
+def round_bounds(
+    low: float | Tensor, high: float | Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The widest interval of finite `dtype` values inside [low, high]. Zeros are positive."""
+    return 0 - round_down(-low, dtype), 0 + round_down(high, dtype)
+
+
 def add_toward(origin: Tensor, delta: Tensor, dtype: torch.dtype) -> Tensor:
     """`origin + delta` in `dtype`, rounded toward `origin`, which `dtype` must hold exactly."""
     rounded = (origin + delta).to(dtype)

@@ -1,41 +1,31 @@
-"""`ops.step` in plain eager PyTorch."""
+"""The step kernel's equivalent, for devices that have no compiled one."""
 
 import torch
 from torch import Tensor
 
+from .box import add_toward, round_bounds, round_down
 from .broadcast import flatten_samples, unsqueeze_like
-from .validation import Amount, Bounds, validate_bounds, validate_mask, validate_step_arguments
+from .validation import Amount, Bounds
 
 
 @torch.no_grad()
-def step(
+def step_eagerly(
     x: Tensor,
     grad: Tensor,
-    origin: Tensor | None = None,
-    *,
+    origin: Tensor,
     eps: Amount,
-    step_size: Amount | None = None,
-    rule: str = "reciprocal",
-    norm: str = "linf",
-    bounds: Bounds | None = (0, 1),
-    scale: Amount | None = None,
-    mask: Tensor | None = None,
-    out: Tensor | None = None,
+    size: Amount,
+    scale: Amount,
+    norm: str,
+    bounds: Bounds = (-torch.inf, torch.inf),
 ) -> Tensor:
-    """The contract of `thundernna_ext.ops.step`, one tensor operation at a time."""
-    eps, size, scale = validate_step_arguments(
-        x, grad, origin, out, eps, step_size, scale, rule, norm
-    )
-    result = torch.empty_like(x) if out is None else out
+    """`launch_step` under L-infinity or L2, one tensor operation at a time."""
+    result = torch.empty_like(x)
     stored, real = x.dtype, torch.promote_types(x.dtype, torch.float32)
-    low, high = validate_bounds(bounds)
-    floor = (0 - round_down(-low, stored)).to(x.device)
-    ceiling = (0 + round_down(high, stored)).to(x.device)
+    floor, ceiling = (bound.to(x.device) for bound in round_bounds(*bounds, stored))
     budget = _sanitize_amount(round_down(eps, real), real, x)
     size, scale = _sanitize_amount(size, real, x), _sanitize_amount(scale, real, x)
-    x, grad, origin = x.to(real), grad.to(real), (x if origin is None else origin).to(real)
-    if mask is not None:
-        grad = grad.where(validate_mask(mask, x), 0)
+    x, grad, origin = x.to(real), grad.to(real), origin.to(real)
     if x.numel() == 0:
         return result
 
@@ -51,36 +41,8 @@ def step(
         delta = delta * torch.where(length > budget, budget / length, 1)
         y, budget = origin + delta, delta.abs()
 
-    y = _clamp(
-        y,
-        _compute_budget_limit(origin, budget, -1, stored),
-        _compute_budget_limit(origin, budget, 1, stored),
-    )
+    y = _clamp(y, add_toward(origin, -budget, stored), add_toward(origin, budget, stored))
     return result.copy_(_clamp(y, floor, ceiling))
-
-
-def _compute_budget_limit(
-    origin: Tensor, budget: Tensor, direction: int, dtype: torch.dtype
-) -> Tensor:
-    """The last `dtype` value in the budget above (direction 1) or below (-1) the origin."""
-    limit = (origin + direction * budget).to(dtype)
-    wide = limit.to(origin.dtype)
-    # Of the two subtractions one is exact, so together they tell whether rounding went outward.
-    exceeds_budget = (direction * (wide - origin) > budget) | (
-        direction * (wide - direction * budget) > direction * origin
-    )
-    return torch.where(
-        exceeds_budget, limit.nextafter(limit.new_tensor(-direction * torch.inf)), limit
-    )
-
-
-def round_down(value: Amount, dtype: torch.dtype) -> Tensor:
-    """The largest finite number of `dtype` that does not exceed `value`."""
-    exact = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-    near = exact.to(dtype)
-    below = near.nextafter(torch.full_like(near, -torch.inf))
-    limits = torch.finfo(dtype)
-    return torch.where(near > exact, below, near).clamp(limits.min, limits.max)
 
 
 def _sanitize_amount(value: Amount, dtype: torch.dtype, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._native import register_operator
-from .box import add_toward, compute_magnitude, compute_slack, select_by_weight
+from .box import add_toward, compute_magnitude, compute_slack, round_bounds, select_by_weight
 from .l1_projection import project_l1_
 
 
@@ -65,10 +65,7 @@ def compute_projected_l1_step(
     rows, origin = copy_rows(x, dtype), copy_rows(origin, dtype)
     mask = None if mask is None else copy_rows(mask, torch.bool)
     # The bounds are rounded inward to the dtype of x, so that storing the result cannot cross them.
-    exact = torch.tensor(bounds, dtype=torch.float64, device=x.device)
-    limits = exact.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max).to(x.dtype)
-    is_outside = torch.stack([limits[0] < exact[0], limits[1] > exact[1]])
-    limits = torch.where(is_outside, limits.nextafter(limits.flip(0)), limits)
+    limits = torch.stack(round_bounds(*bounds, x.dtype)).to(x.device)
     low, high = limits.to(dtype)[:, None].repeat(1, rows.shape[1])
 
     step_l1_(rows, copy_rows(grad, dtype), expand_amount(step_size), None, low, high, mask)

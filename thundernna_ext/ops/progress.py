@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from .._native import register_operator
-
-
-def _assign_where_(destination: Tensor, condition: Tensor, value: Tensor | float) -> None:
-    destination.copy_(torch.where(condition, value, destination))
+from .broadcast import copy_where_
 
 
 def track_progress_eagerly_(
@@ -32,16 +29,16 @@ def track_progress_eagerly_(
     is_first, is_valid = is_active & (iteration == 0), is_active & ~margin.isnan()
     for best in (best_rank, best_margin, best_loss):
         best.masked_fill_(is_first, -torch.inf)
-    _assign_where_(initial_margin, is_first, margin)
+    copy_where_(initial_margin, margin, is_first)
     has_nonfinite_output |= is_active & ~is_valid
     if has_signal is not None:
         has_signal |= is_valid & (margin != initial_margin)
     rank = loss.asinh() + 2000 * (margin > 0) if ranks_by_loss else margin
-    _assign_where_(is_candidate, is_active, (margin >= 0) & early_stop)
+    copy_where_(is_candidate, (margin >= 0) & early_stop, is_active)
     is_best = is_valid & (is_candidate | (rank >= best_rank))
-    _assign_where_(best_rank, is_best, rank)
-    _assign_where_(best_margin, is_best, margin)
-    _assign_where_(best_loss, is_active & (loss > best_loss), loss)
+    copy_where_(best_rank, rank, is_best)
+    copy_where_(best_margin, margin, is_best)
+    copy_where_(best_loss, loss, is_active & (loss > best_loss))
     is_improved.copy_(is_best | is_first)
     is_moving.copy_(is_active & (iteration < steps))
     iteration += is_active
@@ -64,19 +61,19 @@ def schedule_apgd_eagerly_(
     rho: float,
 ) -> None:
     is_first = is_moving & (iteration == 1)
-    _assign_where_(checkpoint_loss, is_first, loss)
+    copy_where_(checkpoint_loss, loss, is_first)
     was_halved |= is_first
     increase_count.add_(is_moving & (loss > last_loss)).masked_fill_(is_first, 0)
-    _assign_where_(last_loss, is_moving, loss)
+    copy_where_(last_loss, loss, is_moving)
     is_peak.copy_(is_first | (is_moving & (loss > peak_loss)))
-    _assign_where_(peak_loss, is_peak, loss)
+    copy_where_(peak_loss, loss, is_peak)
     window = windows[(iteration - 1).clamp(0, len(windows) - 1)]
     is_checkpoint = is_moving & (window > 0)
     has_stalled = ~was_halved & (peak_loss <= checkpoint_loss)
     should_restore.copy_(is_checkpoint & ((increase_count <= rho * window) | has_stalled))
-    _assign_where_(was_halved, is_checkpoint, should_restore)
-    _assign_where_(step_size, should_restore, step_size / 2)
-    _assign_where_(checkpoint_loss, is_checkpoint, peak_loss)
+    copy_where_(was_halved, should_restore, is_checkpoint)
+    copy_where_(step_size, step_size / 2, should_restore)
+    copy_where_(checkpoint_loss, peak_loss, is_checkpoint)
     increase_count.masked_fill_(is_checkpoint, 0)
 
 

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 
 from .._native import register_operator
+from .box import add_toward, round_down
 
 MAX_CHANNELS = 4
 _MAX_ATTEMPTS = 16
@@ -87,14 +88,6 @@ def _invert_norm(mass: Tensor, power: int) -> Tensor:
     return mass.pow(-1 / power).where(mass > 0, 0)
 
 
-def _shift_elements(origin: Tensor, shift: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """origin + shift, rounded toward `origin` and clamped."""
-    value, sign = origin + shift, shift.sign()
-    # One of the two subtractions is exact, so together they detect outward rounding.
-    is_outside = (sign * (value - origin) > shift.abs()) | (sign * (value - shift) > sign * origin)
-    return value.nextafter(origin).where(is_outside, value).clamp(low, high)
-
-
 def eager_square_step_(
     x: Tensor,
     x_accepted: Tensor,
@@ -147,14 +140,13 @@ def eager_square_step_(
     def draw_signs(attempt: int | Tensor) -> Tensor:
         return (draw(attempt, _SIGNS) >> channel_indices & 1) * 2 - 1
 
-    radius = eps.to(x.dtype)
-    radius = radius.nextafter(torch.zeros_like(radius)).where(radius > eps, radius)
+    radius = round_down(eps, x.dtype)
     attempt, proposal = torch.zeros_like(iteration), x_accepted
     for _ in range(_MAX_ATTEMPTS):
         top, left, in_window = draw_window(attempt, _WINDOW)
         is_changed = in_window
         if power == 0:
-            vertex = _shift_elements(origin, draw_signs(attempt) * radius, low, high)
+            vertex = add_toward(origin, draw_signs(attempt) * radius, x.dtype).clamp(low, high)
             proposal = vertex.where(in_window, x_accepted)
             is_changed = proposal != x_accepted
         needs_redraw = ~is_changed.flatten(1).any(1).view_as(attempt) & active_mask
@@ -184,7 +176,9 @@ def eager_square_step_(
         mass = _sum_mass(delta * (in_window | in_donor), power) + unused_mass / receiver_count
         gain = 1 - 2**-22 if power == 2 else channels
         shift = (direction * (new_scale * mass ** (1 / power) * gain)).to(x.dtype)
-        moved = _shift_elements(origin, shift, low, high) if power == 2 else origin + shift
+        moved = (
+            add_toward(origin, shift, x.dtype).clamp(low, high) if power == 2 else origin + shift
+        )
         proposal = moved.where(in_window, origin.where(in_donor, x_accepted))
     x.copy_(proposal.where(active_mask, x))
 

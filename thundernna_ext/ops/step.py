@@ -1,14 +1,13 @@
 """The fused attack step."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native as native
 from .broadcast import flatten_samples, unsqueeze_like
-from .eager_step import step as eager_step
+from .eager_step import step_eagerly
 from .l1_step import compute_projected_l1_step
 from .validation import Amount, Bounds, validate_bounds, validate_mask, validate_step_arguments
 
@@ -43,7 +42,7 @@ def step(
     Args:
         x: [N, ...] in float16, bfloat16, float32 or float64, in any layout.
         grad: the shape of `x`, in its dtype or one of at most 32 bits. Zero and NaN do not move.
-        origin: the centre of the budget, like `x`. Defaults to `x`.
+        origin: the center of the budget, like `x`. Defaults to `x`.
         eps, step_size, scale: a number or [N]. `step_size` defaults to `eps`, `scale` to 1.
         bounds: (low, high), or None for the dtype's whole range.
         mask: broadcasts to `x`. Elements where it is zero take no step.
@@ -73,18 +72,18 @@ def launch_step(
     out: Tensor | None = None,
 ) -> Tensor:
     """`step` on arguments that are already checked. A scale of zero is the sign rule."""
-    if norm == "l1":
-        moved = compute_projected_l1_step(
-            x, grad, x if origin is None else origin, eps, size, bounds, mask
-        )
+    if norm == "l1" or not native.has_kernels(x):
+        origin = x if origin is None else origin
+        if norm == "l1":
+            moved = compute_projected_l1_step(x, grad, origin, eps, size, bounds, mask)
+        else:
+            warn_about_missing_kernels(x.device.type)
+            grad = grad if mask is None else grad.where(mask, 0)
+            moved = step_eagerly(x, grad, origin, eps, size, scale, norm, bounds)
         if out is None:
             return moved
         out.detach().copy_(moved)
         return out
-    if not native.has_kernels(x):
-        warn_about_missing_kernels(x.device.type)
-        options: dict[str, Any] = {"norm": norm, "bounds": bounds, "mask": mask, "out": out}
-        return eager_step(x, grad, origin, eps=eps, step_size=size, scale=scale, **options)
     if norm == "l2" and grad.dtype == torch.float64 and grad.numel():
         grad = _rescale_gradient(grad.detach(), mask)
     per_sample: list[Tensor | None] = [None, None, None]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._native import NORMS, register_operator
 from .broadcast import copy_where_, flatten_samples, unsqueeze_like
-from .eager_step import step as step_eagerly
+from .eager_step import step_eagerly
 
 _NORM_NAMES = {code: name for name, code in NORMS.items()}
 
@@ -35,8 +35,7 @@ def update_eagerly_(
 ) -> None:
     def take_step(point: Tensor, direction: Tensor, size: Tensor | float) -> Tensor:
         scale = 0.0 if log_odds is None else log_odds.sigmoid().nan_to_num()
-        options = {"eps": eps, "step_size": size, "scale": scale, "norm": _NORM_NAMES[norm]}
-        moved = step_eagerly(point, direction, origin, bounds=None, **options)  # type: ignore[arg-type]
+        moved = step_eagerly(point, direction, origin, eps, size, scale, _NORM_NAMES[norm])
         return moved.clamp(low.view(x.shape[1:]), high.view(x.shape[1:]))
 
     copy_where_(x_best, x, is_improved)

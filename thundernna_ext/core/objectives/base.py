@@ -44,7 +44,6 @@ class Objective(ABC):
     # (output, labels) -> the mean loss of `adversarial_loss`, if the task has one.
     compute_training_loss: ClassVar[Callable[..., Tensor] | None] = None
     ranks_by_loss = False  # The best point has the highest loss, not the highest margin.
-    is_capturable = False  # `score` can be replayed from a CUDA graph in a later call.
 
     def __init__(
         self,
@@ -55,8 +54,18 @@ class Objective(ABC):
         self.loss, self.targeted, self.criterion = loss, targeted, is_adversarial
         if callable(loss):
             self.ranks_by_loss = True
+        elif not self.loss_names:
+            raise ValueError(
+                "this task requires loss=, a function of (output, labels) that returns one value "
+                "to maximize for each sample"
+            )
         else:
             validate_choice("loss", loss, self.loss_names)
+
+    @property
+    def is_capturable(self) -> bool:
+        """Whether `score` can be replayed from a CUDA graph in a later call."""
+        return False
 
     @abstractmethod
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Any:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..._native import LOSSES
 from ...ops.score import compute_named_loss, exclude_classes, score
-from .base import Objective, SampleFunction, Score, SuiteLosses
+from .base import Objective, Score, SuiteLosses
 from .labels import parse_class_labels, validate_class_labels
 
 
@@ -17,14 +17,9 @@ class ClassificationObjective(Objective):
     is_classifier = is_warp_invariant = True
     compute_training_loss = staticmethod(functional.cross_entropy)
 
-    def __init__(
-        self,
-        loss: str | SampleFunction,
-        targeted: bool,
-        is_adversarial: SampleFunction | None = None,
-    ) -> None:
-        super().__init__(loss, targeted, is_adversarial)
-        self.is_capturable = isinstance(loss, str) and is_adversarial is None
+    @property
+    def is_capturable(self) -> bool:
+        return isinstance(self.loss, str) and self.criterion is None
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
         return parse_class_labels(name, labels, sample_count)

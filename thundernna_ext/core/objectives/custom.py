@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._native.private_api import pytree
-from .base import Objective, SampleFunction
+from .base import Objective
 from .labels import convert_to_tensor
 
 
@@ -31,19 +31,7 @@ class LossOnlyObjective(Objective):
 class CustomObjective(LossOnlyObjective):
     output_kind = "raw"
     compares_clean_loss = True
-
-    def __init__(
-        self,
-        loss: str | SampleFunction,
-        targeted: bool,
-        is_adversarial: SampleFunction | None = None,
-    ) -> None:
-        if not callable(loss):
-            raise ValueError(
-                'task="custom" requires loss=, a function of (output, labels) that returns one '
-                "value to maximize for each sample"
-            )
-        super().__init__(loss, targeted, is_adversarial)
+    loss_names = ()
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Any:
         def prepare_leaf(leaf: Any) -> Any:
