@@ -1,11 +1,14 @@
-"""`ops.step` in plain eager PyTorch."""
+"""`ops.step`, derived from its contract.
+
+Each element has a feasible interval: the reals within the budget of its origin. The result is the
+value of the dtype inside that interval, and inside the bounds, that is nearest to `x + move`.
+"""
 
 import torch
 from torch import Tensor
 
 from ..ops.validation import validate_bounds, validate_mask, validate_step_arguments
 from .l1 import compute_steepest_move, project_delta
-from .tensors import broadcast_rows
 
 
 @torch.no_grad()
@@ -23,18 +26,12 @@ def step(
     mask: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The contract of `thundernna_ext.ops.step`, one tensor operation at a time."""
-    eps, step_size, scale = validate_step_arguments(
-        x, grad, origin, out, eps, step_size, scale, rule, norm
-    )
-    low, high = validate_bounds(bounds)
-    if mask is not None:
-        grad = grad.where(validate_mask(mask, x), 0)
-    result = torch.empty_like(x) if out is None else out
-    if x.numel() == 0:
-        return result
+    """The contract of `thundernna_ext.ops.step`."""
+    amounts = validate_step_arguments(x, grad, origin, out, eps, step_size, scale, rule, norm)
     origin = x if origin is None else origin
-    return result.copy_(compute_step(x, grad, origin, eps, step_size, scale, norm, low, high))
+    grad = grad if mask is None else grad.where(validate_mask(mask, x), 0)
+    result = compute_step(x, grad, origin, *amounts, norm, *validate_bounds(bounds))
+    return (torch.empty_like(x) if out is None else out).copy_(result)
 
 
 def compute_step(
@@ -45,84 +42,68 @@ def compute_step(
     step_size: float | Tensor,
     scale: float | Tensor,
     norm: str,
-    low: float | Tensor,
-    high: float | Tensor,
+    low: float,
+    high: float,
 ) -> Tensor:
     """`step` on validated arguments. `scale` 0 selects the sign rule."""
-    storage_dtype, dtype = x.dtype, torch.promote_types(x.dtype, torch.float32)
-    low = (0 - _round_down(-low, storage_dtype)).to(x.device)
-    high = (0 + _round_down(high, storage_dtype)).to(x.device)
-    radius = _to_nonnegative(_round_down(eps, dtype), dtype, x)
-    step_size, scale = _to_nonnegative(step_size, dtype, x), _to_nonnegative(scale, dtype, x)
-    x, grad, origin = x.to(dtype), grad.to(dtype), origin.to(dtype)
+    if not x.numel():
+        return x.clone()
+    shape, dtype = x.shape, x.dtype
+    x, grad, origin = (v.reshape(shape[:1].numel(), -1).double() for v in (x, grad, origin))
+    eps, step_size, scale = (_create_column(v, x) for v in (eps, step_size, scale))
+    # The contract's arithmetic, and so its budget, is in float32 unless `x` is wider.
+    working = torch.promote_types(dtype, torch.float32)
+    radius, roundoff = _round_limit(eps, 1, working), torch.finfo(working).eps
 
     if norm == "linf":
-        # The paper's step is 1 / grad. Clipping it to step_size keeps it finite near zero.
-        magnitude = torch.fmin(1 / (scale * grad.abs()), step_size)
-        y = x + torch.where(grad > 0, magnitude, torch.where(grad < 0, -magnitude, 0))
-    elif norm == "l1":
-        rows, slopes, centers = (_flatten_rows(v).double() for v in (x, grad.nan_to_num(), origin))
-        length, budget = (
-            v.double().reshape(-1, 1).expand(len(rows), 1) for v in (step_size, radius)
-        )
-        rows = rows + compute_steepest_move(rows, slopes, length, low, high)
-        # The factor covers the rounding errors of the elements and of their sum.
-        budget = budget * (1 - 4 * torch.finfo(dtype).eps - rows.shape[1] * 2.0**-52)
-        delta = project_delta(rows - centers, centers, budget, low, high).to(dtype).view(x.shape)
-        y, radius = origin + delta, delta.abs()
+        reciprocal = (scale.to(working) * grad.to(working).abs()).reciprocal()
+        move = reciprocal.fmin(step_size.to(working)) * grad.nan_to_num().sign().to(working)
+        point = (x.to(working) + move.where(grad.abs() > 0, 0)).double()
     else:
-        delta = x - origin + step_size * _normalize_rows(grad.nan_to_num())
-        # The factor covers the rounding errors of the norm and of the elements.
-        length = _compute_l2_norm(delta) * (1 + 8 * torch.finfo(dtype).eps)
-        delta = delta * torch.where(length > radius, radius / length, 1)
-        y, radius = origin + delta, delta.abs()
+        # The margins on the radius cover the rounding errors of the elements and of their norm.
+        grad = grad.nan_to_num()
+        if norm == "l2":
+            # Dividing by the largest element keeps the squares from underflowing.
+            direction = (grad / grad.abs().amax(1, keepdim=True)).nan_to_num()
+            delta = x - origin + step_size * direction / direction.norm(2, 1, True).clamp_min(1)
+            length = delta.norm(2, 1, True) * (1 + 8 * roundoff)
+            delta = delta.where(length <= radius, delta * radius / length)
+        else:
+            delta = x + compute_steepest_move(x, grad, step_size, low, high) - origin
+            radius = radius * (1 - 4 * roundoff - x.shape[1] * 2.0**-52)
+            delta = project_delta(delta, origin, radius, low, high)
+        point, radius = origin + delta, delta.abs()
 
-    lower, upper = (_compute_ball_limit(origin, radius, sign, storage_dtype) for sign in (-1, 1))
-    return _clamp(_clamp(y, lower, upper), low, high).to(storage_dtype)
-
-
-def _compute_ball_limit(origin: Tensor, radius: Tensor, sign: int, dtype: torch.dtype) -> Tensor:
-    """`origin + sign * radius` in `dtype`, rounded toward `origin`."""
-    limit = (origin + sign * radius).to(dtype)
-    widened = limit.to(origin.dtype)
-    # One of the two subtractions is exact, so together they detect outward rounding.
-    is_outside = (sign * (widened - origin) > radius) | (
-        sign * (widened - sign * radius) > sign * origin
-    )
-    return torch.where(is_outside, limit.nextafter(limit.new_tensor(-sign * torch.inf)), limit)
-
-
-def _round_down(value: float | Tensor, dtype: torch.dtype) -> Tensor:
-    """The largest finite number of `dtype` that does not exceed `value`."""
-    exact = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-    nearest = exact.to(dtype)
-    predecessor = nearest.nextafter(torch.full_like(nearest, -torch.inf))
-    limits = torch.finfo(dtype)
-    return torch.where(nearest > exact, predecessor, nearest).clamp(limits.min, limits.max)
+    for side in (-1, 1):
+        point = _clip(point, _round_sum(origin, side * radius, side, dtype), side)
+    for side, bound in ((-1, low), (1, high)):
+        point = _clip(point, 0 + _round_limit(x.new_tensor(bound), side, dtype), side)
+    return point.to(dtype).view(shape)
 
 
-def _to_nonnegative(value: float | Tensor, dtype: torch.dtype, x: Tensor) -> Tensor:
-    tensor = torch.as_tensor(value, dtype=dtype, device=x.device)
-    return broadcast_rows(tensor.where(tensor > 0, 0), x)
+def _create_column(amount: float | Tensor, x: Tensor) -> Tensor:
+    """float64 [N, 1]. Negative and NaN amounts count as 0."""
+    values = torch.as_tensor(amount, dtype=torch.float64, device=x.device).expand(len(x))
+    return values.where(values > 0, 0)[:, None]
 
 
-def _clamp(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Unlike `Tensor.clamp`, gives zeros the same sign on every device."""
-    value = torch.where(low > value, low, value)
-    return torch.where(high < value, high, value)
+def _round_sum(a: Tensor, b: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    """`_round_limit` of the exact `a + b`. Knuth's two-sum gives the float64 sum's exact error."""
+    total = a + b
+    rounded_b = total - a
+    error = (a - (total - rounded_b)) + (b - rounded_b)
+    total = torch.where(side * error < 0, total.nextafter(a), total)
+    return _round_limit(total, side, dtype)
 
 
-def _flatten_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+def _round_limit(limit: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    """The last finite `dtype` value inside an upper (`side` 1) or lower (-1) limit, as float64."""
+    nearest, largest = limit.to(dtype), torch.finfo(dtype).max
+    inward = nearest.nextafter(nearest.new_tensor(-side * torch.inf))
+    is_beyond = side * nearest.double() > side * limit
+    return torch.where(is_beyond, inward, nearest).double().clamp(-largest, largest)
 
 
-def _compute_l2_norm(tensor: Tensor) -> Tensor:
-    norm = _flatten_rows(tensor).square().sum(1).sqrt()
-    return broadcast_rows(norm, tensor) if tensor.dim() else norm[0]
-
-
-def _normalize_rows(grad: Tensor) -> Tensor:
-    """Scales each sample to unit L2 norm. Dividing by its maximum first prevents underflow."""
-    rows = _flatten_rows(grad)
-    grad = (rows / rows.abs().amax(1, keepdim=True)).reshape(grad.shape)
-    return (grad / _compute_l2_norm(grad)).nan_to_num()
+def _clip(values: Tensor, limit: Tensor, side: int) -> Tensor:
+    """Replaces the values strictly beyond `limit`, so that NaN and the sign of a zero are kept."""
+    return torch.where(side * values > side * limit, limit, values)
