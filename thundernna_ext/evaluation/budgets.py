@@ -1,7 +1,5 @@
 """Parsing and formatting of perturbation budgets."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from numbers import Real

@@ -1,7 +1,5 @@
 """Labels, predictions and verdicts of a batch before any attack."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

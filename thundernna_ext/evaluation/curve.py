@@ -1,7 +1,5 @@
 """The verdicts of one batch at every budget, and the order in which the budgets are attacked."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
@@ -40,13 +38,9 @@ class CurveSearch:
         is_label, is_prediction = results.labels == target, results.clean_predictions == target
         results.verdicts[is_label & is_prediction] = Verdict.ROBUST
         rows = find_indices(~is_label & ~is_prediction)
-        names = (attack.options.method,) * len(rows)
-        for index in range(self.first_index, len(self.budgets) if len(rows) else 0):
-            budget_indices = torch.full_like(rows, index)
-            result = self._run_attack(attack, rows, budget_indices, target)
-            results.predictions[rows, index] = predictions = result.predictions.cpu()
-            result = replace(result, success=predictions != results.labels[rows], attacks=names)
-            self.record_result(result, rows, budget_indices)
+        if len(rows):
+            for index in range(self.first_index, len(self.budgets)):
+                self._attack_rows(attack, rows, torch.full_like(rows, index), target=target)
 
     def bisect_budgets(self, screen: Attack) -> None:
         """Find the smallest budget at which a cheap attack succeeds. Its failures prove nothing."""
@@ -92,25 +86,29 @@ class CurveSearch:
         return (self.results.verdicts >= Verdict.MASKED).sum(1)
 
     def _attack_rows(
-        self, attack: Attack, rows: Tensor, budget_indices: Tensor, is_conclusive: bool = True
+        self,
+        attack: Attack,
+        rows: Tensor,
+        budget_indices: Tensor,
+        is_conclusive: bool = True,
+        target: int | None = None,
     ) -> Result:
         """Attack each of `rows` at its own budget, and record the result."""
-        result = self._run_attack(attack, rows, budget_indices)
-        self.record_result(result, rows, budget_indices, is_conclusive)
-        return result
-
-    def _run_attack(
-        self, attack: Attack, rows: Tensor, budget_indices: Tensor, target: int | None = None
-    ) -> Result:
-        batch = self.batch
-        return attack.run(
+        batch, results = self.batch, self.results
+        result = attack.run(
             batch.images if len(rows) == len(batch) else batch.images[rows],
-            self.results.labels[rows],
+            results.labels[rows],
             eps=self.budgets[budget_indices],
             targets=target,
             indices=batch.indices[rows],
             model_kwargs=select_rows(batch.model_kwargs, rows),
         )
+        if target is not None:
+            results.predictions[rows, budget_indices] = predictions = result.predictions.cpu()
+            names = (attack.options.method,) * len(rows)
+            result = replace(result, success=predictions != results.labels[rows], attacks=names)
+        self.record_result(result, rows, budget_indices, is_conclusive)
+        return result
 
     def record_result(
         self, result: Result, rows: Tensor, budget_indices: Tensor, is_conclusive: bool = True

@@ -1,7 +1,5 @@
 """Notes on totals that indicate wrong labels, masked gradients or a weak attack."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise

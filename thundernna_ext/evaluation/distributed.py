@@ -1,7 +1,5 @@
 """The processes that share one evaluation."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ import torch.distributed as dist
 
 # Every rank must enter the evaluation within this time of the first.
 JOIN_TIMEOUT = timedelta(minutes=2)
-# After that, ranks synchronise only at the end, and one shard can take hours longer than another.
+# After that, ranks synchronize only at the end, and one shard can take hours longer than another.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 

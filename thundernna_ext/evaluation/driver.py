@@ -1,7 +1,5 @@
 """`Evaluator`: a verdict for every sample of a batch at every budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property

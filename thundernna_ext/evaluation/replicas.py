@@ -1,7 +1,5 @@
 """Checks that every rank evaluates the same model on the same data."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -89,6 +87,4 @@ def _is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
 
 def _copy_tensors_(destinations: list[Tensor], sources: list[Tensor]) -> None:
     for destination, source in zip(destinations, sources, strict=True):
-        destination.data.copy_(
-            source
-        )  # Through .data, so that a pending backward pass stays valid.
+        destination.data.copy_(source)  # .data keeps a pending backward pass valid.

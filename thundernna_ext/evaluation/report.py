@@ -1,7 +1,5 @@
 """`Evaluation`: the totals that `evaluate` returns, and their text table."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

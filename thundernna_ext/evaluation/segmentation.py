@@ -1,7 +1,5 @@
 """Pixel accuracy and intersection over union."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any

@@ -1,7 +1,5 @@
 """The JSON-compatible record of how an evaluation ran."""
 
-from __future__ import annotations
-
 import math
 import platform
 from collections.abc import Mapping

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._native import register_operator
+from .score import create_fake_score
 
 
 def score_pixels_eagerly(
@@ -36,16 +37,8 @@ def score_pixels_eagerly(
     return loss.double().where(is_valid, torch.nan), margin.where(is_valid, torch.nan), grad_output
 
 
-def _fake_pixel_score(
-    logits: Tensor, labels: Tensor, targeted: bool, with_gradient: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    loss = logits.new_empty(logits.shape[0], dtype=torch.float64)
-    row_count = logits.shape[0] if with_gradient else 0
-    return loss, torch.empty_like(loss), logits.new_empty(row_count, *logits.shape[1:])
-
-
 # (logits [N, C, P], labels [N, P], targeted, with_gradient), both contiguous
 #     -> loss [N] and margin [N] in float64, and the loss's gradient [N, C, P].
 # The margin is the adversarial fraction of the labeled pixels minus 0.5; a label outside 0..C-1 is
 # ignored. A sample with NaN or +inf has a NaN loss and margin, and a zero gradient.
-pixel_score = register_operator("pixel_score", _fake_pixel_score, score_pixels_eagerly)
+pixel_score = register_operator("pixel_score", create_fake_score, score_pixels_eagerly)

@@ -63,13 +63,14 @@ def score_eagerly(
     return losses.double(), margins.double(), grad_output.to(logits.dtype, copy=True)
 
 
-def _fake_score(logits: Tensor, *arguments: object) -> tuple[Tensor, Tensor, Tensor]:
+def create_fake_score(logits: Tensor, *arguments: object) -> tuple[Tensor, Tensor, Tensor]:
+    """The last argument is `with_gradient`."""
     losses = logits.new_empty(logits.shape[0], dtype=torch.float64)
     row_count = logits.shape[0] if arguments[-1] else 0
-    return losses, torch.empty_like(losses), logits.new_empty(row_count, logits.shape[1])
+    return losses, torch.empty_like(losses), logits.new_empty(row_count, *logits.shape[1:])
 
 
 # (logits, labels, target_classes, LOSSES[name], targeted, with_gradient)
 #     -> loss [N] and margin [N] in float64, and the loss's gradient [N, C].
 # A row with NaN, +inf or a label out of range has a NaN loss and margin, and a zero gradient.
-score = register_operator("score", _fake_score, score_eagerly)
+score = register_operator("score", create_fake_score, score_eagerly)

@@ -41,8 +41,6 @@ def project_delta(
     for _ in range(64):
         middle = (too_small + sufficient) / 2
         is_inside = shrink(middle).sum(1, keepdim=True) <= eps
-        too_small, sufficient = (
-            too_small.where(is_inside, middle),
-            middle.where(is_inside, sufficient),
-        )
+        too_small = too_small.where(is_inside, middle)
+        sufficient = middle.where(is_inside, sufficient)
     return delta.sign() * shrink(sufficient)

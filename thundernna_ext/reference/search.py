@@ -150,10 +150,8 @@ class Search:
         return self._scatter(grad), multiply
 
     def _run_model(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        batch, logits = (
-            self.batch.select(self.active_mask),
-            self.model(self.storage.normalize(point)),
-        )
+        batch = self.batch.select(self.active_mask)
+        logits = self.model(self.storage.normalize(point))
         return logits, self.criterion.compute_loss(logits, batch.classes, batch.target_classes)
 
     def _differentiate(self, loss: Tensor, point: Tensor, create_graph: bool = False) -> Tensor:

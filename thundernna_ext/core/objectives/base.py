@@ -71,8 +71,7 @@ class Objective(ABC):
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Any:
         """The argument `name`, validated, as a tensor or a nest of tensors with N rows."""
 
-    @abstractmethod
-    def validate_labels(self, labels: Any, output: Any, name: str = "labels") -> None:
+    def validate_labels(self, labels: Any, output: Any, name: str = "labels") -> None:  # noqa: B027
         """Raises if the labels of all samples do not fit `output`, which covers some of them."""
 
     @abstractmethod
@@ -87,9 +86,8 @@ class Objective(ABC):
     def compute_margin(self, output: Any, labels: Any) -> Tensor:
         """[N], at least 0 wherever `is_adversarial` holds."""
 
-    @abstractmethod
     def is_adversarial(self, output: Any, labels: Any) -> Tensor:
-        """[N] bool."""
+        return self.compute_margin(output, labels) > 0
 
     def parse_labels(self, name: str, labels: Any, count: int, ignore_index: int | None) -> Any:
         """`prepare_labels`, with -1 in place of `ignore_index`."""

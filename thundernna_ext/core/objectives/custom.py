@@ -22,10 +22,8 @@ class LossOnlyObjective(Objective):
         return pytree.tree_map_only(Tensor, Tensor.detach, output)
 
     def compute_margin(self, output: Any, labels: Any) -> Tensor:
-        return _create_row_values(output, -1.0, torch.float32)
-
-    def is_adversarial(self, output: Any, labels: Any) -> Tensor:
-        return _create_row_values(output, False, torch.bool)
+        tensor = next(leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor))
+        return tensor.new_full(tensor.shape[:1], -1.0, dtype=torch.float32)
 
 
 class CustomObjective(LossOnlyObjective):
@@ -53,9 +51,6 @@ class CustomObjective(LossOnlyObjective):
 
         return pytree.tree_map(prepare_leaf, labels, is_leaf=_is_number_list)
 
-    def validate_labels(self, labels: Any, output: Any, name: str = "labels") -> None:
-        """Only the caller's loss knows which labels fit."""
-
     def compute_loss(self, output: Any, labels: Any) -> Tensor:
         return self.evaluate_loss(output, labels)
 
@@ -65,8 +60,3 @@ def _is_number_list(value: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return all(isinstance(item, int | float) or _is_number_list(item) for item in value)
-
-
-def _create_row_values(output: Any, value: float, dtype: torch.dtype) -> Tensor:
-    tensor = next(leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor))
-    return tensor.new_full(tensor.shape[:1], value, dtype=dtype)

@@ -23,9 +23,10 @@ class L1ThreatModel(LpThreatModel):
     def compute_distance(delta: Tensor) -> Tensor:
         return delta.abs().sum(1)
 
-    @staticmethod
-    def compute_quantile(uniform: Tensor) -> Tensor:
-        return (uniform.abs() * (1e-6 - 1)).log1p().copysign(uniform)
+    def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
+        return self.sample_sphere(
+            origin, mask, random_key, lambda u: (u.abs() * (1e-6 - 1)).log1p().copysign(u)
+        )
 
     def apply_step_(
         self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Amount

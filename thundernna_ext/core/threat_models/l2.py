@@ -18,6 +18,5 @@ class L2ThreatModel(LpThreatModel):
     def compute_distance(delta: Tensor) -> Tensor:
         return delta.norm(dim=1)
 
-    @staticmethod
-    def compute_quantile(uniform: Tensor) -> Tensor:
-        return (uniform * (1 - 1e-6)).erfinv()
+    def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
+        return self.sample_sphere(origin, mask, random_key, lambda u: (u * (1 - 1e-6)).erfinv())

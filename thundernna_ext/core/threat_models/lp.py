@@ -1,5 +1,6 @@
 """The base of the norms that the compiled operators implement."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -34,15 +35,13 @@ class LpThreatModel(ThreatModel):
         move_to_hyperplane(x, normal, offset, self.low, self.high, mask, NORMS[self.name], move)
         return move
 
-    def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
-        """A uniform point of the sphere, at a uniform radius."""
-        numbers = random_uniform(random_key, self.low.numel() + 1).to(origin.dtype)
+    def sample_sphere(
+        self, origin: Tensor, mask: Tensor | None, key: Tensor, quantile: Callable[..., Tensor]
+    ) -> Tensor:
+        """A uniform point of the sphere at a uniform radius, given the `quantile` function from
+        -1..1 to a density proportional to exp(-|x|^p)."""
+        numbers = random_uniform(key, self.low.numel() + 1).to(origin.dtype)
         uniform = numbers[:, :-1].reshape(origin.shape)
-        noise = self.compute_quantile(uniform if mask is None else uniform * mask)
+        noise = quantile(uniform if mask is None else uniform * mask)
         scale = numbers[:, -1].abs() / self.compute_distance(noise.flatten(1)).clamp_min(1e-30)
         return noise.mul_(unsqueeze_like(scale, noise))
-
-    @staticmethod
-    def compute_quantile(uniform: Tensor) -> Tensor:
-        """Maps uniform numbers in -1..1 to a density proportional to exp(-|x|^p)."""
-        return uniform

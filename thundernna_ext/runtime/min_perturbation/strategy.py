@@ -113,10 +113,8 @@ class _Search:
                 outcome.add_work_(index[rows], attacked)
                 is_broken[rows] = self._refine_successes(index[rows], attacked)
             rows = find_indices(is_broken | (factor < _SHRINK_FACTOR))
-            index, factor = (
-                index[rows],
-                (factor**2).clamp_min(0.5).where(is_broken, _SHRINK_FACTOR)[rows],
-            )
+            factor = (factor**2).clamp_min(0.5).where(is_broken, _SHRINK_FACTOR)[rows]
+            index = index[rows]
             if not len(index):
                 break
 

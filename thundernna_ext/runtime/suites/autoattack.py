@@ -23,11 +23,7 @@ class AutoAttack(Suite):
                 'and task, or use method="cascade"'
             )
         for name in ("fab", "square"):
-            if not METHODS[name].supports_norm(options.threat_model_type):
-                raise ValueError(
-                    f'method="autoattack" runs {name!r}, which does not support '
-                    f'norm={options.norm!r}: use method="cascade"'
-                )
+            METHODS[name].validate_options(options)
 
     def estimate_passes(self, options: AttackOptions) -> int:
         return 1000
