@@ -2,6 +2,7 @@
 
 import math
 
+MIN_STRENGTH_SAMPLES = 16  # With fewer, one random start decides a comparison.
 NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 
 
@@ -47,10 +48,15 @@ def get_random_start_tolerance(sample_count):
     return 200 * math.sqrt(0.1 / sample_count)
 
 
+def get_strength_sample_count(batch_size):
+    """Return the fewest samples that can show strength in whole batches of `batch_size`."""
+    return math.ceil(MIN_STRENGTH_SAMPLES / batch_size) * batch_size
+
+
 def assert_as_strong(ours, peer, clean, sample_count):
     """Compare results of measure_strength."""
+    assert sample_count >= MIN_STRENGTH_SAMPLES, f"{sample_count} samples cannot show strength"
     points = get_random_start_tolerance(sample_count)
     assert_accuracy_at_most(ours["accuracy"], peer["accuracy"], sample_count, points)
     gain, peer_gain = ours["loss"] - clean["loss"], peer["loss"] - clean["loss"]
-    min_ratio = 0.93 if sample_count >= 16 else 0.7
-    assert gain >= min_ratio * peer_gain, f"loss gain {gain:.4g} against the peer's {peer_gain:.4g}"
+    assert gain >= 0.93 * peer_gain, f"loss gain {gain:.4g} against the peer's {peer_gain:.4g}"

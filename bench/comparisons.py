@@ -134,7 +134,9 @@ def compare_attacks(workload, steps, device, seconds, benchmark="attacks", **sel
         checks.assert_within_budget(results[name], images, workload.eps)
         assert figures[name]["loss"] > clean["loss"], f"{name} did not raise the loss"
         if "torchattacks" in figures:
-            checks.assert_as_strong(figures[name], figures["torchattacks"], clean, len(images))
+            pair = (name, "torchattacks")
+            strengths = (workload.measure_strength(contenders[n], results[n]) for n in pair)
+            workload.assert_as_strong(*strengths)
     return figures
 
 

@@ -82,16 +82,18 @@ def test_peak_memory(device, scale_count, record):
 def test_engines(device, scale_count, seconds, record, network):
     workload = load_workload(network, scale_count(16), device)
     options = {"eps": workload.eps, **workload.normalization}
-    functions = {}
+    attacks, functions = {}, {}
     for engine in ("auto", "eager", "compile"):
-        attack = thundernna_ext.Attack(workload.model, engine=engine, **options)
+        attack = attacks[engine] = thundernna_ext.Attack(workload.model, engine=engine, **options)
         functions[engine] = functools.partial(attack.run, workload.images, workload.labels)
     results, figures = time_interleaved(functions, device, seconds)
     for engine, result in results.items():
         figures[engine] |= checks.measure_strength(workload, result.adversarial)
         figures[engine] |= {"engine": result.engine, "precision": result.precision}
     record(workload.case, figures)
-    clean = checks.measure_strength(workload, workload.images)
+    eager = workload.measure_strength(attacks["eager"], results["eager"].adversarial)
     for engine, result in results.items():
         checks.assert_within_budget(result.adversarial, workload.images, workload.eps)
-        checks.assert_as_strong(figures[engine], figures["eager"], clean, len(workload.images))
+        workload.assert_as_strong(
+            workload.measure_strength(attacks[engine], result.adversarial), eager
+        )

@@ -1,5 +1,7 @@
 """Every interface beside torchattacks, on networks that the engines were not tuned for."""
 
+import statistics
+
 import pytest
 import torch
 
@@ -73,10 +75,15 @@ def test_interfaces(device, scale_count, seconds, record, network, size, interfa
 
     if interface == "adversarial_loss":
         assert results["ours"] == pytest.approx(results["torchattacks"], rel=0.15)
-    elif interface == "evaluate":
-        points = checks.get_random_start_tolerance(count)
-        checks.assert_accuracy_at_most(results["ours"], results["torchattacks"], count, points)
+        return
+    checked, outputs = workload.strength_workload, [[results[name]] for name in functions]
+    if checked is not workload:
+        pairs = [create_functions(part, interface) for part in checked.split(count)]
+        outputs = [[function() for function in column] for column in zip(*pairs, strict=True)]
+    if interface == "evaluate":
+        points = checks.get_random_start_tolerance(len(checked.images))
+        checks.assert_accuracy_at_most(*map(statistics.mean, outputs), len(checked.images), points)
     else:
-        checks.assert_within_budget(results["ours"], workload.images, workload.eps)
-        inputs = *results.values(), workload.images
-        checks.assert_as_strong(*(checks.measure_strength(workload, x) for x in inputs), count)
+        ours, peer = map(torch.cat, outputs)
+        checks.assert_within_budget(ours, checked.images, workload.eps)
+        workload.assert_as_strong(*(checks.measure_strength(checked, x) for x in (ours, peer)))

@@ -105,17 +105,12 @@ def time_plain_passes(count, device):
     return forward_seconds, figures["gradient"]["seconds"] / count - forward_seconds
 
 
-@pytest.mark.parametrize("size", ["tiny", "large"])
-@pytest.mark.parametrize(("feature", "interface"), CASES)
-def test_features(device, scale_count, record, feature, interface, size):
-    count = scale_count(128) if size == "large" else 1
-    model, images, labels, options = create_inputs(feature, count, device)
-    eps = options.pop("eps")
+def create_call(interface, model, images, labels, eps, options):
     loader, evaluation_options = [(images, labels)], options
-    if feature == "model_kwargs":  # `evaluate` takes them from named keys of each batch.
+    if "model_kwargs" in options:  # `evaluate` takes them from named keys of each batch.
         loader = [{"images": images, "labels": labels, **options["model_kwargs"]}]
         evaluation_options = options | {"model_kwargs": list(options["model_kwargs"])}
-    function = {
+    return {
         "attack": lambda: thundernna_ext.attack(model, images, labels, eps=eps, **options),
         "run": lambda: thundernna_ext.Attack(model, eps=eps, **options).run(images, labels),
         "evaluate": lambda: thundernna_ext.evaluate(
@@ -125,6 +120,20 @@ def test_features(device, scale_count, record, feature, interface, size):
             model, images, labels, eps=eps, **options
         ),
     }[interface]
+
+
+@pytest.mark.parametrize("size", ["tiny", "large"])
+@pytest.mark.parametrize(("feature", "interface"), CASES)
+def test_features(device, scale_count, record, feature, interface, size):
+    count = scale_count(128) if size == "large" else 1
+    total = checks.get_strength_sample_count(count)
+    model, all_images, all_labels, options = create_inputs(feature, total, device)
+    eps = options.pop("eps")
+    if feature == "model_kwargs":  # The offsets are zero, so every batch can share these rows.
+        options["model_kwargs"] = {"offset": options["model_kwargs"]["offset"][:count]}
+    batches = list(zip(all_images.split(count), all_labels.split(count), strict=True))
+    images, labels = batches[0]
+    function = create_call(interface, model, images, labels, eps, options)
     first_seconds = time_call(function, device)[1]
     output, seconds = min((time_call(function, device) for _ in range(2)), key=lambda pair: pair[1])
     result = output
@@ -142,22 +151,20 @@ def test_features(device, scale_count, record, feature, interface, size):
     }
     record({"feature": feature, "interface": interface, "batch": count}, {"ours": figures})
 
+    # Strength is asserted over all batches, each through the call that was timed.
+    outputs = [output, *(create_call(interface, model, *b, eps, options)() for b in batches[1:])]
     if interface == "evaluate":
-        assert output.correct == count and output.masked[eps] == 0
-        assert count < 16 or output.fooled[eps] > 0
+        assert all(each.correct == count and each.masked[eps] == 0 for each in outputs)
+        assert sum(each.fooled[eps] for each in outputs) > 0
     elif interface == "adversarial_loss":
         output.backward()
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-        assert count < 16 or output > thundernna_ext.adversarial_loss(
-            model, images, labels, eps=eps / 1000, **options
-        )
+        baselines = [create_call(interface, model, *b, eps / 1000, options)() for b in batches]
+        assert sum(outputs) > sum(baselines)
     else:
-        adversarial = output if interface == "attack" else output.adversarial
+        adversarial = torch.cat([o if interface == "attack" else o.adversarial for o in outputs])
         if feature == "uint8":
-            adversarial, images, eps = (
-                adversarial.double() / 255,
-                images.double() / 255,
-                eps + 1e-12,
-            )
-        checks.assert_within_budget(adversarial, images, eps, options.get("norm", "linf"))
-        assert count < 16 or not torch.equal(adversarial, images)
+            adversarial, all_images = adversarial.double() / 255, all_images.double() / 255
+            eps += 1e-12
+        checks.assert_within_budget(adversarial, all_images, eps, options.get("norm", "linf"))
+        assert not torch.equal(adversarial, all_images)

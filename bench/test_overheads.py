@@ -19,14 +19,14 @@ import json, sys, torch, thundernna_ext, torchattacks
 from bench import checks, timing, workloads
 name, network, batch_size, device = sys.argv[1:]
 work = workloads.load_workload(network, int(batch_size), device)
-model, images, labels, eps = work.model, work.images, work.labels, work.eps
-functions = {
-    "ours": lambda: thundernna_ext.attack(model, images, labels, eps=eps, **work.normalization),
-    "torchattacks": lambda: torchattacks.FGSM(work.peer_model, eps)(images, labels),
-}
-adversarial, seconds = timing.time_call(functions[name], device)
-clean = checks.measure_strength(work, images)
-print(json.dumps([seconds, checks.measure_strength(work, adversarial), clean]))
+model, options = work.model, {"eps": work.eps, **work.normalization}
+function = {
+    "ours": lambda *batch: thundernna_ext.attack(model, *batch, **options),
+    "torchattacks": lambda *batch: torchattacks.FGSM(work.peer_model, work.eps)(*batch),
+}[name]
+adversarial, seconds = timing.time_call(lambda: function(work.images, work.labels), device)
+clean = checks.measure_strength(work.strength_workload, work.strength_workload.images)
+print(json.dumps([seconds, work.measure_strength(function, adversarial), clean]))
 """
 
 
@@ -46,7 +46,8 @@ def test_first_call(data_dir, device, scale_count, record, network, batch_size):
         for name, results in runs.items()
     }
     record({"network": network, "batch": batch_size}, figures)
-    checks.assert_as_strong(figures["ours"], figures["torchattacks"], clean, batch_size)
+    sample_count = checks.get_strength_sample_count(batch_size)
+    checks.assert_as_strong(figures["ours"], figures["torchattacks"], clean, sample_count)
 
 
 class IdleModel(torch.nn.Module):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from bench import networks, trained_models
+from bench import checks, networks, trained_models
 from bench.peers import PeerModel
 from tests import assets
 
@@ -50,6 +50,33 @@ class Workload:
 
     def take(self, count):
         return dataclasses.replace(self, images=self.images[:count], labels=self.labels[:count])
+
+    def split(self, batch_size):
+        pairs = zip(self.images.split(batch_size), self.labels.split(batch_size), strict=True)
+        return [dataclasses.replace(self, images=x, labels=y) for x, y in pairs]
+
+    @functools.cached_property
+    def strength_workload(self):
+        """The same model, with enough batches of this size to compare attacks."""
+        count = checks.get_strength_sample_count(len(self.images))
+        if count == len(self.images):
+            return self
+        return _load_samples(self.name, self.weights, self.model, count, self.images.device)
+
+    def measure_strength(self, attack, timed_result=None):
+        """Return the strength of `attack(images, labels)` on `strength_workload`, called at this
+        batch size. `timed_result` is its result for this batch, which serves if that suffices."""
+        workload = self.strength_workload
+        if workload is self and timed_result is not None:
+            return checks.measure_strength(self, timed_result)
+        results = [attack(part.images, part.labels) for part in workload.split(len(self.images))]
+        return checks.measure_strength(workload, torch.cat(results))
+
+    def assert_as_strong(self, ours, peer):
+        """Compare results of `measure_strength`."""
+        workload = self.strength_workload
+        clean = checks.measure_strength(workload, workload.images)
+        checks.assert_as_strong(ours, peer, clean, len(workload.images))
 
 
 def _create_timm_model(name):
@@ -142,6 +169,12 @@ def load_workload(name, count, device):
     weights = "random" if model is None else "trained"
     if model is None:
         model = _create_random_model(network, device)
+    return _load_samples(name, weights, model, count, device)
+
+
+def _load_samples(name, weights, model, count, device):
+    network = NETWORKS[name]
+    if weights == "random":
         images = torch.rand(count, *network.shape, device=device)
         labels = PeerModel(model, **network.normalization).compute_logits(images).argmax(1)
     else:
