@@ -63,17 +63,10 @@ class VerdictCounts:
             self.verdicts.update(zip(repeat(index), column, label_list))
 
     def __add__(self, other: VerdictCounts) -> VerdictCounts:
-        return VerdictCounts(
-            max(self.class_count, other.class_count),
-            tuple(dict.fromkeys(self.notes + other.notes)),
-            self.gradient_passes + other.gradient_passes,
-            self.forward_passes + other.forward_passes,
-            self.labels + other.labels,
-            self.label_offsets + other.label_offsets,
-            self.verdicts + other.verdicts,
-            self.pixel_counts + other.pixel_counts,
-            self.ignored_pixel_count + other.ignored_pixel_count,
-        )
+        totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        totals["class_count"] = max(self.class_count, other.class_count)
+        totals["notes"] = tuple(dict.fromkeys(totals["notes"]))
+        return VerdictCounts(**totals)
 
     def create_evaluation(
         self, evaluator: Evaluator, per_sample: SampleResults | None = None

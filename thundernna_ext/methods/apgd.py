@@ -86,15 +86,4 @@ class TargetedApgd(Apgd):
     """APGD toward each of the most probable other classes. Any misclassification counts."""
 
     target_count = 9
-
-    @classmethod
-    def validate_options(cls, options: AttackOptions) -> None:
-        if options.loss not in ("ce", "dlr"):
-            raise ValueError(
-                f'method="apgd_targeted" has its own loss: leave out loss={options.loss!r}, '
-                'or use method="apgd"'
-            )
-
-    @classmethod
-    def get_loss(cls, options: AttackOptions) -> str:
-        return "dlr"
+    own_loss = "dlr"

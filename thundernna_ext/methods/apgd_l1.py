@@ -118,6 +118,4 @@ class ApgdL1(ExteriorPointMethod):
 
 
 class TargetedApgdL1(ApgdL1):
-    @classmethod
-    def get_loss(cls, options: AttackOptions) -> str:
-        return "dlr"
+    own_loss = "dlr"

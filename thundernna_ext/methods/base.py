@@ -27,6 +27,8 @@ class Method(ABC):
     stops_early: ClassVar[bool] = False  # Whatever the option `early_stop` says.
     requires_autograd: ClassVar[bool] = False
     stays_feasible: ClassVar[bool] = True  # `state.x` is always inside the budget.
+    has_step_size: ClassVar[bool] = True
+    own_loss: ClassVar[str | None] = None  # The built-in loss that replaces `options.loss`.
     refines_close_calls: ClassVar[bool] = False  # See runtime/rounds.py.
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
@@ -46,11 +48,17 @@ class Method(ABC):
             raise ValueError(
                 f'method={options.method!r} does not support norm={options.norm!r}: use "apgd"'
             )
+        if cls.own_loss is not None and options.loss not in ("ce", cls.own_loss):
+            raise ValueError(
+                f"method={options.method!r} has its own loss: leave out loss={options.loss!r}, "
+                'or use method="apgd"'
+            )
+        if options.step_size is not None and not cls.has_step_size:
+            raise ValueError(f"method={options.method!r} has no step size: leave out step_size")
 
     @classmethod
     def get_loss(cls, options: AttackOptions) -> str | None:
-        """The built-in loss that replaces `options.loss`, if any."""
-        return None
+        return cls.own_loss
 
     @classmethod
     def select_variant(cls, options: AttackOptions) -> type["Method"]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..core.batch import TensorBatch
-from ..core.options import AttackOptions
 from ..core.oracle import LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
@@ -31,22 +30,12 @@ class Fab(ExteriorPointMethod):
     forward_passes_per_step = 2
     target_count = 9
     stops_early = True
+    has_step_size = False
+    own_loss = "margin"
 
     @staticmethod
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
         return threat_model.descent_settings is not None
-
-    @classmethod
-    def validate_options(cls, options: AttackOptions) -> None:
-        super().validate_options(options)
-        if options.loss not in ("ce", "margin"):
-            raise ValueError(f'method="fab" has its own loss: leave out loss={options.loss!r}')
-        if options.step_size is not None:
-            raise ValueError('method="fab" computes its own steps: leave out step_size')
-
-    @classmethod
-    def get_loss(cls, options: AttackOptions) -> str:
-        return "margin"
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> FabState:
         if state.samples.start is None:  # A random start has half the radius.

@@ -53,16 +53,13 @@ class MinNormDescent(Method):
 
     default_steps = 100
     stops_early = True
+    own_loss = "margin"
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
         self.scores_last_point = False
         assert threat_model.descent_settings is not None
         self.rule = threat_model.descent_settings
-
-    @classmethod
-    def get_loss(cls, options: AttackOptions) -> str:
-        return "margin"
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> MinNormState:
         best_delta, best_normal, normal, first_direction = state.x.new_zeros(4, *state.x.shape)

@@ -72,6 +72,7 @@ class Square(Method):
     gradient_passes_per_step = 0
     uses_random_key = True
     stops_early = True
+    has_step_size = False
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
@@ -83,12 +84,6 @@ class Square(Method):
     @staticmethod
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
         return threat_model.square_power is not None
-
-    @classmethod
-    def validate_options(cls, options: AttackOptions) -> None:
-        super().validate_options(options)
-        if options.step_size is not None:
-            raise ValueError('method="square" has no step size: leave out step_size')
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> SquareState:
         shape = get_image_shape(state.x.shape[1:])
