@@ -159,7 +159,8 @@ def test_features(device, scale_count, record, feature, interface, size):
     elif interface == "adversarial_loss":
         output.backward()
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-        baselines = [create_call(interface, model, *b, eps / 1000, options)() for b in batches]
+        small_eps = 0 if feature == "uint8" else eps / 1000  # Under one level is refused.
+        baselines = [create_call(interface, model, *b, small_eps, options)() for b in batches]
         assert sum(outputs) > sum(baselines)
     else:
         adversarial = torch.cat([o if interface == "attack" else o.adversarial for o in outputs])
