@@ -276,6 +276,17 @@ def test_device_without_a_kernel_runs_the_reference_and_warns_once(monkeypatch):
     assert_same_bits(results[1], reference.step(X, X - 0.5, eps=0.1))
 
 
+@each_dtype
+def test_eager_fallback_matches_the_reference_on_special_values(monkeypatch, dtype):
+    monkeypatch.setattr(native, "has_kernels", lambda _: False)
+    monkeypatch.setattr(sys.modules["thundernna_ext.ops.step"], "_warned_devices", {"cpu"})
+    values = create_special_values(dtype)
+    x, grad, origin = torch.cartesian_prod(values, values, values).T.contiguous()
+    for eps in (0, 1e-42, 0.1, 1e39):
+        for bounds in ((0, 1), (-0.3, 0.7), None):
+            assert_matches(x, grad, origin, eps=eps, bounds=bounds, mask=origin != 1)
+
+
 def test_more_than_two_to_the_31_elements(device):
     rows = torch.linspace(0, 0.9, 2049, device=device).bfloat16()[:, None]
     x = rows.expand(2049, 2**20).contiguous()
