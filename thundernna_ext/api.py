@@ -69,7 +69,7 @@ class Result:
 class Attack:
     """An attack on one model, with the options of `attack` validated once."""
 
-    def __init__(self, model: Callable[..., Any], **options: Any) -> None:
+    def __init__(self, model: Any, **options: Any) -> None:
         parsed = AttackOptions.parse(options)
         self.model, self.options = model, get_strategy(parsed).resolve_options(parsed)
 

@@ -11,7 +11,6 @@ from torch.nn import functional
 from .api import Attack
 from .core.batch import move_to_device
 from .models import ModelAdapter
-from .models.outputs import OutputSpec
 from .ops.validation import validate_amount, validate_choice
 from .runtime.call import run_attack
 from .runtime.context import AttackContext
@@ -29,7 +28,7 @@ class _TrainingBatch:
     adversarial: Tensor
     clean: Tensor | None  # Only for TRADES.
     labels: Any
-    model_kwargs: dict[str, Any] | None
+    model_kwargs: dict[str, Any]
     compute_loss: Callable[[Any, Any], Tensor]
 
 
@@ -64,12 +63,12 @@ def adversarial_loss(
     create_batch = torch.compiler.disable(_create_batch) if is_compiling else _create_batch
     batch = create_batch(model, images, labels, eps, recipe, beta, options)
     if batch.clean is None:
-        logits, outputs = batch.adapter.read_output(model, batch.adversarial, batch.model_kwargs)
+        logits, outputs = batch.adapter.read_training_output(batch.adversarial, batch.model_kwargs)
         loss = batch.compute_loss(logits, batch.labels)
     else:
-        clean_logits = batch.adapter.read_output(model, batch.clean, batch.model_kwargs)[0]
+        clean_logits = batch.adapter.read_training_output(batch.clean, batch.model_kwargs)[0]
         _skip_next_buffer_broadcast(model)
-        logits, outputs = batch.adapter.read_output(model, batch.adversarial, batch.model_kwargs)
+        logits, outputs = batch.adapter.read_training_output(batch.adversarial, batch.model_kwargs)
         divergence = _compute_divergence(clean_logits, logits)
         loss = batch.compute_loss(clean_logits, batch.labels) + beta * divergence
     return (loss, outputs) if return_outputs else loss
@@ -124,16 +123,14 @@ def _create_batch(
     strategy = TradesStrategy(options) if is_trades else None
     call = run_attack(model, options, images, BatchArguments(labels), False, True, strategy)
     context, adapter = call.context, call.context.engines.adapter
-    if not adapter.is_calibrated and context.engines.engine.name == "sequential":
-        adapter.output_spec = OutputSpec()  # Such a model returns plain logits: skip calibration.
     objective = context.verifier.objective
     labels = objective.parse_labels("labels", labels, len(images), options.ignore_index)
     return _TrainingBatch(
         adapter,
-        _convert_to_model_input(model, context, call.adversarial),
-        _convert_to_model_input(model, context, images).clone() if is_trades else None,
+        _convert_to_model_input(context, call.adversarial),
+        _convert_to_model_input(context, images).clone() if is_trades else None,
         move_to_device(labels, context.codec.device),
-        options.model_kwargs and move_to_device(dict(options.model_kwargs), adapter.device),
+        move_to_device(dict(options.model_kwargs or {}), adapter.device),
         compute_loss,
     )
 
@@ -151,11 +148,10 @@ def _validate_trades_arguments(beta: float, arguments: dict[str, Any]) -> None:
         )
 
 
-def _convert_to_model_input(model: Any, context: AttackContext, images: Tensor) -> Tensor:
-    adapter, inventory = context.engines.adapter, context.engines.adapter.inventory
+def _convert_to_model_input(context: AttackContext, images: Tensor) -> Tensor:
+    adapter = context.engines.adapter
     x = context.codec.stored_to_model_input(images.detach().to(adapter.device)).to(adapter.dtype)
     # This saves oneDNN a reordering at every layer. DDP would object to the gradients' strides.
-    is_stock = inventory.is_from_known_libraries() and not inventory.has_hooks()
-    if model is adapter.model and is_stock and x.dim() == 4 and x.is_cpu:
+    if adapter.inventory.is_stock and x.dim() == 4 and x.is_cpu:
         return x.to(memory_format=torch.channels_last)
     return x

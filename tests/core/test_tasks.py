@@ -395,8 +395,6 @@ def test_data_that_cannot_follow_its_samples_is_refused():
     options = {"eps": EPS, "task": "custom", "loss": lambda output, _: output["z"][:, 0]}
     with pytest.raises(TypeError, match=r"torch\.arange"):
         attack(model, images, ["caption"] * 40, **options)
-    with pytest.raises(TypeError, match="pass a tensor"):
-        attack(lambda x, bias: model(x), images, model_kwargs={"bias": images.numpy()}, eps=EPS)
     for wrap in lambda z: {"z": z, "mean": z.mean()}, lambda z: SimpleNamespace(z=z), list:
         with pytest.raises(ValueError, match="output="):
             attack(lambda x, wrap=wrap: wrap(model(x)), images, **options)

@@ -104,7 +104,7 @@ def test_an_unimplemented_option_is_an_error(case, options):
 
 
 def test_imports_only_validation_and_the_model_adapter():
-    shared = {"AttackOptions", "ModelAdapter", "BatchArguments", "get_strategy"}
+    shared = {"AttackOptions", "ModelAdapter", "probe_spec", "BatchArguments", "get_strategy"}
     shared |= {"InputCodec", "OBJECTIVES"}  # The arguments of `validate_inputs`.
     for path in Path(reference.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import toys
 from thundernna_ext import attack
 from thundernna_ext.engines.eager import AutogradEngine
-from thundernna_ext.runtime.executor import EagerExecutor
+from thundernna_ext.runtime.executor import Executor
 
 READS = {
     "item",
@@ -75,7 +75,7 @@ def test_an_iteration_makes_few_calls_and_reads_no_value(method, operator_count,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
 def test_no_iteration_crosses_to_the_host(method, norm, dtype, monkeypatch):
     """A CUDA graph would freeze such a value."""
-    model, counter, run_steps = toys.create_linear_model(12), CallCounter(), EagerExecutor.run_steps
+    model, counter, run_steps = toys.create_linear_model(12), CallCounter(), Executor.run_steps
     images, labels = toys.create_batch(model, (5, 12))
 
     def run_counted_steps(executor, count):
@@ -83,7 +83,7 @@ def test_no_iteration_crosses_to_the_host(method, norm, dtype, monkeypatch):
         with counter, ReadCounter(counter.reads):
             run_steps(executor, 1)
 
-    monkeypatch.setattr(EagerExecutor, "run_steps", run_counted_steps)
+    monkeypatch.setattr(Executor, "run_steps", run_counted_steps)
     images = images if dtype == torch.float32 else (images * 255).byte()
     attack(model, images, labels, eps=0.02, method=method, norm=norm, steps=4, engine="eager")
     assert counter.operators and not counter.reads

@@ -20,7 +20,7 @@ cases = [(norm, method) for norm in ("linf", "l2", "l1") for method in ("apgd", 
 
 def run_all():
     model = kernel_check._run_toy_model
-    return torch.stack([call._run_briefly(norm, model, images, method) for norm, method in cases])
+    return torch.stack([call._run_smoke_test(norm, model, images, method) for norm, method in cases])
 
 expected = run_all()
 calls, score = [], loader._eager_kernels["score"]
@@ -48,7 +48,7 @@ def test_correct_kernels_pass(device, norm, monkeypatch):
     monkeypatch.setattr(kernel_check, "use_eager_kernels", fallbacks.append)
     indexed_device = torch.empty(0, device=device).device
     kernel_check.check_kernels(
-        indexed_device, norm, ("apgd", "square", "fab"), partial(call._run_briefly, norm)
+        indexed_device, norm, ("apgd", "square", "fab"), partial(call._run_smoke_test, norm)
     )
     assert not fallbacks and len(kernel_check._checked) == 3
 

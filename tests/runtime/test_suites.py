@@ -118,7 +118,7 @@ def test_a_model_that_mixes_samples_always_sees_the_whole_batch(options):
     images, labels = toys.create_batch(model, (9, 20))
     normalization.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
     result = Attack(model, eps=0.02, seed=0, **options).run(images, labels)
-    assert sizes == {2, 9}  # The search for defences runs on two samples.
+    assert sizes == {1, 2, 9}  # The probe runs on one sample and on two.
     assert 0 < result.success.sum() < 9
     assert torch.equal(result.predictions, model(result.adversarial).argmax(1))
 

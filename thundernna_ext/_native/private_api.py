@@ -1,16 +1,19 @@
 """Every private torch API that the package uses. tests/_native/ tests each."""
 
-import types
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules import module as torch_module
-from torch.utils import _pytree as pytree
+from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils.checkpoint import CheckpointFunction
+
+_quiet_hook_ids: set[int] = set()
 
 
 def mark_batch_dynamic(x: Tensor) -> None:
@@ -18,25 +21,51 @@ def mark_batch_dynamic(x: Tensor) -> None:
     torch._dynamo.maybe_mark_dynamic(x, 0)
 
 
+def get_compiler_error_type() -> type[Exception]:
+    """The base of the errors with which torch.compile rejects a program."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
 def get_version(tensor: Tensor) -> int:
     """The counter that every in-place write to `tensor` or to one of its views increments."""
     return tensor._version
-
-
-def get_versions(tensors: list[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
 
 
 def get_view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def get_compiled_original(model: Any) -> Any:
-    """What `torch.compile` wrapped to give `model`, or None."""
-    if isinstance(model, nn.Module):
-        return model._orig_mod if "_orig_mod" in model._modules else None
-    is_function = isinstance(model, types.FunctionType)
-    return vars(model).get("_torchdynamo_orig_callable") if is_function else None
+def disable_compiler() -> Callable[[], Any]:
+    """Makes compiled models run their own Python. Returns the function that undoes it."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.
+        return lambda: None
+    return partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None)
+
+
+def disable_collectives(model: nn.parallel.DistributedDataParallel) -> Callable[[], Any]:
+    """Makes a pass of `model` local to this rank. Returns the function that undoes it."""
+    restore = partial(setattr, model, "_use_python_reducer", model._use_python_reducer)
+    model._use_python_reducer = True
+    return restore
+
+
+def register_quiet_pre_hook(hook: Callable[..., None]) -> Callable[[], Any]:
+    """A global forward pre-hook about which a compiled module does not warn. Returns the function
+    that removes it."""
+    handle = torch_module.register_module_forward_pre_hook(hook)
+    has_any_global_hook, torch_module._has_any_global_hook = torch_module._has_any_global_hook, bool
+    _quiet_hook_ids.add(handle.id)
+
+    def remove_hook() -> None:
+        handle.remove()
+        torch_module._has_any_global_hook = has_any_global_hook
+        _quiet_hook_ids.clear()
+
+    return remove_hook
+
+
+def get_children(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module._modules.values() if child is not None]
 
 
 def extend_with_descendants_(modules: list[nn.Module], visited_ids: set[int]) -> None:
@@ -56,35 +85,32 @@ def get_own_tensors(modules: list[nn.Module]) -> tuple[list[Tensor], list[Tensor
     )
 
 
-def get_own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The live table of buffers, in which an absent buffer is None. TorchScript gives a copy."""
-    buffers = module._buffers
-    return buffers if isinstance(buffers, dict) else dict(buffers.items())
-
-
-def get_persistent_buffer_slots(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
-    """The owner, name and value of each buffer that belongs to the state dict."""
+def get_state_slots(modules: list[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+    """The owner, name and value of each parameter and buffer."""
     return [
-        (module, name, buffer)
+        (module, name, tensor)
         for module in modules
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
     ]
 
 
-def get_forward_hooks(modules: list[nn.Module]) -> list[Any]:
-    return [
-        hook
-        for module in modules
-        if module._forward_hooks or module._forward_pre_hooks
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    ]
+def get_state_tensor(module: nn.Module, name: str) -> Tensor | None:
+    """The parameter or buffer that the state dict would hold under `name`."""
+    table = module._parameters if name in module._parameters else module._buffers
+    is_saved = name in table and name not in module._non_persistent_buffers_set
+    return table[name] if is_saved else None
+
+
+def get_transient_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
 
 
 def has_module_hooks(modules: list[nn.Module]) -> bool:
-    """Whether any forward or backward hook, local or global, runs around these modules."""
+    """Whether any forward or backward hook of the caller's, local or global, runs around these."""
     names = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    return any(getattr(torch_module, f"_global_{name}") for name in names) or any(
+    global_ids = [key for name in names for key in list(getattr(torch_module, f"_global_{name}"))]
+    return not _quiet_hook_ids.issuperset(global_ids) or any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
         for m in modules
     )
@@ -95,32 +121,18 @@ def set_cudnn_enabled(enabled: bool) -> None:
     torch._C._set_cudnn_enabled(enabled)
 
 
-def bypass_reentrant_checkpoints(is_active: Callable[[], bool]) -> Any:
+def bypass_reentrant_checkpoints(is_active: Callable[[], bool]) -> Callable[[], Any]:
     """While `is_active()`, `checkpoint(use_reentrant=True)` calls its function directly. Returns
-    the argument for `restore_reentrant_checkpoints`."""
+    the function that undoes it."""
     previous, original = vars(CheckpointFunction).get("apply"), CheckpointFunction.apply
 
     def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         return function(*args) if is_active() else original(function, preserve_rng_state, *args)
 
     CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
-    return previous
-
-
-def restore_reentrant_checkpoints(previous: Any) -> None:
     if previous is None:
-        del CheckpointFunction.apply
-    else:
-        CheckpointFunction.apply = previous  # type: ignore[method-assign]
-
-
-def map_tree(function: Callable[..., Any], tree: Any, *other_trees: Any) -> Any:
-    """Maps over the leaves of nested tuples, lists, dicts and registered output classes."""
-    return pytree.tree_map(function, tree, *other_trees)
-
-
-def get_tree_leaves(tree: Any) -> list[Any]:
-    return pytree.tree_leaves(tree)
+        return partial(delattr, CheckpointFunction, "apply")
+    return partial(setattr, CheckpointFunction, "apply", previous)
 
 
 def run_backward(
@@ -156,6 +168,11 @@ def create_wrapper_tensor(
 def disable_subclass_overrides() -> AbstractContextManager[None]:
     """A context that skips the `__torch_function__` of Tensor subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def disable_torch_functions() -> AbstractContextManager[None]:
+    """A context that skips every mode's and subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunction()
 
 
 def has_avx512_bfloat16() -> bool:

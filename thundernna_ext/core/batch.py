@@ -1,10 +1,8 @@
 """Dataclasses whose tensors all have one row for each sample."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +35,9 @@ class TensorBatch:
 def select_rows(nest: Any, index: Tensor | slice) -> Any:
     if isinstance(index, slice):
         return pytree.tree_map_only(Tensor, lambda tensor: tensor[index], nest)
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.index_select(0, index), nest)
+    return pytree.tree_map_only(
+        Tensor, lambda tensor: tensor.index_select(0, index.to(tensor.device)), nest
+    )
 
 
 def concatenate[T](parts: Sequence[T]) -> T:
@@ -55,42 +55,3 @@ def move_to_device[T](nest: T, device: torch.device) -> T:
 
 def find_indices(condition: Tensor) -> Tensor:
     return condition.nonzero().squeeze(1)
-
-
-@dataclass(frozen=True)
-class SharedTensor:
-    """Hides a tensor from row selection."""
-
-    value: Tensor
-
-
-@dataclass
-class ModelKwargs(TensorBatch):
-    """The model's keyword arguments. Tensors whose first dimension is N follow their samples."""
-
-    arguments: dict[str, Any]
-
-    @classmethod
-    def create(cls, arguments: Any, sample_count: int, device: torch.device) -> Self:
-        if not isinstance(arguments, Mapping):
-            raise TypeError(
-                f"model_kwargs must be a dict of keyword arguments, got {type(arguments).__name__}"
-            )
-
-        for name, value in arguments.items():
-            if isinstance(value, np.ndarray) and value.shape[:1] == (sample_count,):
-                raise TypeError(
-                    f"model_kwargs[{name!r}] is a numpy array with a row for each sample: pass a "
-                    "tensor, which is sliced with the images"
-                )
-
-        def prepare(tensor: Tensor | SharedTensor) -> Tensor | SharedTensor:
-            if isinstance(tensor, SharedTensor):
-                return SharedTensor(tensor.value.detach().to(device))
-            tensor = tensor.detach().to(device, copy=tensor.is_inference())
-            return tensor if tensor.shape[:1] == (sample_count,) else SharedTensor(tensor)
-
-        return cls(pytree.tree_map_only((Tensor, SharedTensor), prepare, dict(arguments)))
-
-    def to_dict(self) -> dict[str, Any]:
-        return pytree.tree_map_only(SharedTensor, lambda shared: shared.value, self.arguments)

@@ -5,8 +5,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from .model_kwargs import ModelKwargs
+
 VjpFunction = Callable[[Any], Tensor]
-Kwargs = dict[str, Any] | None
+Kwargs = ModelKwargs | None
 
 
 class Engine(Protocol):

@@ -15,7 +15,6 @@ from .objectives import OBJECTIVES, Objective
 from .objectives.base import SampleFunction
 from .threat_models import THREAT_MODELS, ThreatModel
 
-ENGINE_NAMES = ("auto", "eager", "fused", "compile", "tvm")
 _NO_SAMPLES = torch.empty(0)
 
 
@@ -76,7 +75,6 @@ class AttackOptions:
         validate_choice("norm", self.norm, THREAT_MODELS)
         validate_choice("task", self.task, OBJECTIVES)
         validate_choice("precision", self.precision, ("auto", "full"))
-        validate_choice("engine", self.engine, ENGINE_NAMES)
         if not callable(self.output):
             validate_choice("output", self.output, ("auto", "logits", "probabilities"))
         if self.is_adversarial is not None and not callable(self.is_adversarial):

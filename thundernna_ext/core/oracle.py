@@ -31,7 +31,6 @@ class LossOracle:
     ) -> None:
         self.engine, self.objective, self.codec = engine, objective, codec
         self.validate_output, self.eot_samples = validate_output, eot_samples
-        self.last_output: Any = None
 
     def evaluate(
         self, state: BatchState, x: Tensor | None = None, with_gradient: bool = True
@@ -52,11 +51,10 @@ class LossOracle:
     def evaluate_once(self, state: BatchState, x: Tensor, with_gradient: bool) -> LossEvaluation:
         samples = state.samples
         if with_gradient:
-            output, compute_vjp = self.engine.forward(x, samples.get_model_kwargs())
+            output, compute_vjp = self.engine.forward(x, samples.model_kwargs)
         else:
-            output = self.engine.compute_output(x, samples.get_model_kwargs())
+            output = self.engine.compute_output(x, samples.model_kwargs)
         self.validate_output(output)
-        self.last_output = output
         score = self.objective.score(output, samples.labels, samples.target_classes, with_gradient)
         grad = compute_vjp(score.grad_output) if with_gradient else None
         return LossEvaluation(score.loss, score.margin, grad)
@@ -69,7 +67,7 @@ class LossOracle:
         samples = state.samples
         grad, multiply = self.engine.compute_curvature(  # type: ignore[attr-defined]
             self.codec.quantize(x, state.origin, samples),
-            samples.get_model_kwargs(),
+            samples.model_kwargs,
             lambda output: self.objective.evaluate_loss(output, samples.labels),
         )
         return apply_mask(grad, state), lambda vector: apply_mask(multiply(vector), state)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batch import ModelKwargs, TensorBatch
+from .batch import TensorBatch
+from .model_kwargs import ModelKwargs
 
 
 @dataclass
-class Verdict(TensorBatch):
-    """What the caller's own model makes of some inputs."""
+class Verification(TensorBatch):
+    """Success, prediction and loss from the caller's own model."""
 
     success: Tensor  # bool
     predictions: Any
@@ -29,13 +30,10 @@ class Samples(TensorBatch):
     model_kwargs: ModelKwargs | None = None
     target_classes: Tensor | None = None  # Steers an untargeted attack toward one class.
     start: Tensor | None = None  # Replaces the method's starting point; stored like `images`.
-    clean_verdict: Verdict | None = None
+    clean_verdict: Verification | None = None
 
     def __len__(self) -> int:
         return self.images.shape[0]
-
-    def get_model_kwargs(self) -> dict[str, Any] | None:
-        return None if self.model_kwargs is None else self.model_kwargs.to_dict()
 
 
 @dataclass

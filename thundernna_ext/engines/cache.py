@@ -1,7 +1,8 @@
-"""What is kept about a model between calls: profiles, checks and graphs, never its weights."""
+"""What is kept about a model between calls. None of it is used for a verdict."""
 
 import threading
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._native.private_api import get_version
-from ..models import ModelAdapter
+from ..models import ModelAdapter, ModelSpec
+from .profile import ModelProfile
 
-# While the weights change on every call, as in training, gradients are compared this often.
+# While the weights change on every call, as in training, the model is tested again this often.
 _RECHECK_INTERVAL = 32
 
 
@@ -21,9 +23,10 @@ class ModelCacheEntry:
     anchors: list[Any] = field(default_factory=list)  # Keep the fingerprint's ids meaningful.
     versions: list[int] = field(default_factory=list)
     change_count: int = 0  # Consecutive calls that found new weights.
-    inspections: dict[Any, Any] = field(default_factory=dict)  # By input signature.
-    agreements: dict[Any, bool] = field(default_factory=dict)  # By engine, dtype and signature.
-    seconds: dict[Any, float] = field(default_factory=dict)  # Time spent, by input signature.
+    specs: dict[Any, ModelSpec] = field(default_factory=dict)  # For calls without a verdict.
+    profiles: dict[Any, ModelProfile] = field(default_factory=dict)  # By input signature.
+    agreements: set[Any] = field(default_factory=set)  # Of engine, precision and signature.
+    failures: dict[Any, str] = field(default_factory=dict)  # The reason, by the same key.
     programs: dict[Any, Any] = field(default_factory=dict)  # Compiled functions and CUDA graphs.
     lock: Any = field(default_factory=threading.Lock)  # Held by the call that replays the graphs.
 
@@ -33,21 +36,28 @@ _entries: weakref.WeakKeyDictionary[Any, ModelCacheEntry] = weakref.WeakKeyDicti
 
 def get_cache_entry(adapter: ModelAdapter) -> ModelCacheEntry:
     """The model's entry, or a new one if any layer, attribute or tensor has been replaced."""
-    tensors, objects = adapter.inventory.tensors, adapter.inventory.get_fingerprint_objects()
-    addresses = [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
-    fingerprint = [*map(id, objects), *map(id, tensors), *addresses]
-    owner = getattr(adapter.model, "__self__", adapter.model)  # A bound method is a new object.
-    is_cacheable = type(owner).__weakrefoffset__ and type(owner).__hash__ is not None
-    entry = _entries.get(owner) if is_cacheable else None
+    inventory, owner = adapter.inventory, getattr(adapter.model, "__self__", adapter.model)
+    # The cache must not keep the caller's output function, which may refer to the model.
+    if callable(adapter.output) or not (
+        type(owner).__weakrefoffset__ and isinstance(owner, Hashable)
+    ):
+        return ModelCacheEntry()
+    assert adapter.scope is not None
+    tensors, objects = inventory.tensors, inventory.attribute_values
+    methods = [cls.forward for cls in inventory.module_types]  # type: ignore[attr-defined]
+    fingerprint = [
+        *map(id, (*objects, *tensors, *methods, getattr(adapter.model, "__func__", None))),
+        *(tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided),
+        *adapter.scope.training_ids,
+    ]
+    entry = _entries.get(owner)
     if entry is None or entry.fingerprint != fingerprint:
-        entry = _create_entry(fingerprint, objects, tensors)
-        if is_cacheable:
-            _entries[owner] = entry
+        entry = _entries[owner] = _create_entry(fingerprint, objects, tensors)
     versions = list(map(get_version, tensors))
     entry.change_count = entry.change_count + 1 if entry.versions not in ([], versions) else 0
     entry.versions = versions
     if entry.change_count % _RECHECK_INTERVAL == 1:
-        entry.agreements.clear()
+        entry.specs, entry.agreements, entry.failures = {}, set(), {}
     return entry
 
 

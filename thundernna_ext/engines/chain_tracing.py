@@ -6,7 +6,7 @@ second consumer, rejects the model. Every call traces again, so no change to the
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._native.private_api import pytree
-from ..ops.sequential import LayerKind
-from .sequential import ChainBuilder, SequentialEngine, UnsupportedError, require
+from ..core.errors import call_foreign, decline_foreign_errors, require
+from .sequential import ChainBuilder, SequentialEngine
+from .signatures import has_signature
 
 _METADATA = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
 _METADATA |= {
@@ -37,23 +38,15 @@ _LOG_SOFTMAXES = {functional.log_softmax, torch.log_softmax, Tensor.log_softmax}
 
 def trace_chain(
     function: Callable[[Tensor], Any], x: Tensor, ends_in_softmax: bool
-) -> SequentialEngine | None:
-    """The engine for `function` on inputs like `x` [2, ...], or None unless it is a small chain.
-    It omits the final softmax, and a final log-softmax, which changes no built-in loss."""
-    if not 2 <= x.dim() <= 4:
-        return None
+) -> SequentialEngine:
+    """The engine for `function` on inputs like `x` [2, ...]. It omits a final softmax, as the
+    model's adapter does."""
     tracer = _ChainTracer(x.detach().requires_grad_().clone())
-    try:
-        with tracer:
-            output = function(tracer.current)
-        require(
-            tracer.is_valid
-            and output is tracer.current
-            and (tracer.head in _SOFTMAXES) == ends_in_softmax
-        )
-    except UnsupportedError:
-        return None
-    return tracer.chain.build()
+    with decline_foreign_errors(), tracer:
+        output = function(tracer.current)
+    require(tracer.is_valid and output is tracer.current)
+    require((tracer.head in _SOFTMAXES) == ends_in_softmax)
+    return replace(tracer.chain.build(), ends_in_log_softmax=tracer.head in _LOG_SOFTMAXES)
 
 
 class _ChainTracer(TorchFunctionMode):
@@ -76,12 +69,12 @@ class _ChainTracer(TorchFunctionMode):
             operands = pytree.tree_leaves(operands)
         used = [operand for operand in operands if id(operand) in self.activations]
         if not used:
-            return func(*args, **kwargs)
+            return call_foreign(func, *args, **kwargs)
         # The model may catch the error, so the flag records it too.
         was_valid, self.is_valid = self.is_valid, False
         require(len(used) == 1 and bool(args) and args[0] is self.current and self.head is None)
         require(torch.is_grad_enabled() and "out" not in kwargs)  # No custom autograd function.
-        result = func(*args, **kwargs)
+        result = call_foreign(func, *args, **kwargs)
         require(isinstance(result, Tensor) and result.dtype == torch.float32)
         if func in _SOFTMAXES or func in _LOG_SOFTMAXES:
             require(
@@ -92,75 +85,12 @@ class _ChainTracer(TorchFunctionMode):
             if result.shape != self.current.shape:
                 self.chain.shape = (self.current[0].numel(),)
         else:
-            require(func in _RULES)
-            try:
-                _RULES[func](self.chain, *args[1:], **kwargs)
-            except TypeError:
-                raise UnsupportedError from None
+            require(func in _RULES and has_signature(_RULES[func], len(args) - 1, *kwargs))
+            _RULES[func](self.chain, *args[1:], **kwargs)
         require(result.shape == (2, *self.chain.shape))
         self.current = self.activations[id(result)] = result
         self.is_valid = was_valid
         return result
-
-
-def _create_module(**attributes: Any) -> Any:
-    """Stands in for the module whose attributes `ChainBuilder` reads."""
-    return SimpleNamespace(**attributes)
-
-
-def _add_convolution(
-    chain: ChainBuilder,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> None:
-    def expand(value: Any) -> Any:
-        return (value,) * (weight.dim() - 2) if isinstance(value, int) else value
-
-    chain.add_convolution(
-        _create_module(
-            weight=weight,
-            bias=bias,
-            stride=expand(stride),
-            padding=expand(padding),
-            dilation=expand(dilation),
-            groups=groups,
-            padding_mode="zeros",
-        )
-    )
-
-
-def _add_max_pool(
-    chain: ChainBuilder,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> None:
-    require(dilation in (1, (1, 1)) and not return_indices)
-    chain.add_pool_window(
-        LayerKind.MAX_POOL, kernel_size, stride or kernel_size, padding, ceil_mode
-    )
-
-
-def _add_average_pool(
-    chain: ChainBuilder,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: Any = None,
-) -> None:
-    require(divisor_override is None)
-    chain.add_pool_window(
-        LayerKind.AVERAGE_POOL, kernel_size, stride or kernel_size, padding, ceil_mode
-    )
 
 
 def _add_batch_norm(
@@ -204,19 +134,15 @@ def _create_arithmetic_rule(name: str) -> Callable[[ChainBuilder, Any], None]:
 
 
 _RULES: dict[Any, Callable[..., None]] = {
-    **dict.fromkeys([functional.conv1d, functional.conv2d], _add_convolution),
-    functional.linear: lambda chain, weight, bias=None: chain.add_linear(
-        _create_module(weight=weight, bias=bias)
-    ),
+    **dict.fromkeys([functional.conv1d, functional.conv2d], ChainBuilder.add_convolution),
+    functional.linear: ChainBuilder.add_linear,
     **dict.fromkeys(
         [functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_],
         lambda chain, inplace=False: chain.add_relu(None),
     ),
-    **dict.fromkeys([functional.max_pool2d, torch.max_pool2d], _add_max_pool),
-    functional.avg_pool2d: _add_average_pool,
-    functional.adaptive_avg_pool2d: lambda chain, output_size: chain.add_adaptive_pool(
-        _create_module(output_size=output_size)
-    ),
+    **dict.fromkeys([functional.max_pool2d, torch.max_pool2d], ChainBuilder.add_max_pool),
+    functional.avg_pool2d: ChainBuilder.add_average_pool,
+    functional.adaptive_avg_pool2d: ChainBuilder.add_adaptive_pool,
     functional.batch_norm: _add_batch_norm,
     **dict.fromkeys([functional.dropout, functional.dropout1d, functional.dropout2d], _add_dropout),
     **{

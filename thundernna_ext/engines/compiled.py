@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._native.private_api import mark_batch_dynamic
+from .._native.private_api import get_compiler_error_type, mark_batch_dynamic
 from ..core.engine import Kwargs
+from ..core.errors import UnsupportedError
 from ..models import ModelAdapter, outputs
 from .eager import AutogradEngine
 
@@ -32,15 +33,13 @@ def create_compiled_engine(
     adapter: ModelAdapter,
     to_model_input: Callable[[Tensor], Tensor],
     dtype: torch.dtype,
-    kind: str,
 ) -> AutogradEngine:
-    model, weights, spec = adapter.model, None, adapter.output_spec
+    model, kind, weights, output_format = adapter.model, adapter.kind, None, adapter.spec.output
+    assert output_format is not None
     if isinstance(model, nn.Module):  # Detached, so that no weight gradient is compiled in.
         weights = {name: weight.detach() for name, weight in model.named_parameters()}
 
-    def run_model(x: Tensor, model_kwargs: Kwargs) -> Tensor:
-        if spec is None or not adapter.is_plain or model_kwargs or kind == "raw":
-            raise NotImplementedError("it needs plain logits and no model_kwargs")
+    def run_model(x: Tensor, _: Kwargs) -> Tensor:
         count = x.shape[0]
         # One program serves passes with and without a gradient, and every batch size but 1.
         with torch.enable_grad():
@@ -49,8 +48,11 @@ def create_compiled_engine(
             layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
             x = x.to(adapter.dtype, copy=True, memory_format=layout)
             mark_batch_dynamic(x)
-            scores = compute_scores(model, weights, x, dtype, kind, spec.item_index)
+            try:
+                scores = compute_scores(model, weights, x, dtype, kind, output_format.item_index)
+            except get_compiler_error_type() as error:
+                raise UnsupportedError(f"torch.compile failed: {error}") from error
         scores = scores if torch.is_grad_enabled() else scores.detach()
         return outputs.expand_single_logit(scores[:count], kind)
 
-    return AutogradEngine(run_model, adapter.describe_missing_gradient, "compile")
+    return AutogradEngine(run_model, adapter.describe_missing_gradient, "compile", True)

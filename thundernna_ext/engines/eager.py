@@ -1,6 +1,7 @@
 """Gradients by autograd."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .._native.private_api import pytree, run_backward
 from ..core.engine import Kwargs, VjpFunction
+from ..core.errors import UnsupportedError, call_foreign, decline_foreign_errors
 from ..models import use_math_attention
 
 
@@ -19,6 +21,7 @@ class AutogradEngine:
     function: Callable[[Tensor, Kwargs], Any]
     describe_missing_gradient: Callable[[], str]
     name: str = "eager"
+    is_rewritten: bool = False  # `function` is not the model as the caller passed it.
 
     def forward(self, x: Tensor, model_kwargs: Kwargs = None) -> tuple[Any, VjpFunction]:
         x = x.detach().requires_grad_()
@@ -62,7 +65,13 @@ class AutogradEngine:
         used = [
             (output, grad) for output, grad in pairs if output.requires_grad and grad is not None
         ]
-        grad = run_backward(*zip(*used, strict=True), x, create_graph) if used else None  # type: ignore[call-arg]
+        with decline_foreign_errors() if self.is_rewritten else nullcontext():
+            grad = (
+                call_foreign(run_backward, *zip(*used, strict=True), x, create_graph)
+                if used
+                else None
+            )
         if grad is None:
-            raise RuntimeError(self.describe_missing_gradient())
+            error_type = UnsupportedError if self.is_rewritten else RuntimeError
+            raise error_type(self.describe_missing_gradient())
         return grad

@@ -1,12 +1,12 @@
 """Break-even points of the optimizations: measured on the CPU, estimated on a GPU."""
 
 from functools import cache
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._native import has_kernels, private_api
+from .profile import ModelProfile
 
 # Activations in one chunk: on the CPU about what the last-level cache holds, on a GPU enough to
 # saturate it while bounding memory.
@@ -14,20 +14,6 @@ _CHUNK_ACTIVATION_COUNT = {"cpu": 13_000_000, "cuda": 1_000_000_000}
 _CHUNK_ELEMENT_COUNT = {"cpu": 800_000, "cuda": 40_000_000}
 _CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _HAS_AVX512 = _CPU_CAPABILITY == "AVX512"
-MIN_CPU_PASS_COUNT = 4  # Skip profiling below this sample_count * steps * restarts.
-
-
-class Profile(Protocol):
-    """What one sample costs a model."""
-
-    @property
-    def multiply_add_count(self) -> int: ...
-    @property
-    def activation_count(self) -> int: ...
-    @property
-    def operation_count(self) -> int: ...
-    @property
-    def requires_host_sync(self) -> bool: ...
 
 
 @cache
@@ -42,7 +28,9 @@ def can_fuse(sample: Tensor) -> bool:
     return has_kernels(sample) and library.is_available() and bool(library.enabled)
 
 
-def get_chunk_size(device: torch.device, element_count: int, profile: Profile | None = None) -> int:
+def get_chunk_size(
+    device: torch.device, element_count: int, profile: ModelProfile | None = None
+) -> int:
     """How many samples of `element_count` elements go through the model at once."""
     kind = "cpu" if device.type == "cpu" else "cuda"
     multiplier = max(torch.get_num_threads() // 2, 1) if kind == "cpu" else 1
@@ -57,13 +45,18 @@ def get_chunk_size(device: torch.device, element_count: int, profile: Profile | 
 
 
 def should_fuse(
-    sample: Tensor, profile: Profile, chunk_size: int, pass_count: int, weight_count: int
+    device: torch.device,
+    profile: ModelProfile,
+    chunk_size: int,
+    pass_count: int,
+    weights: list[Tensor],
 ) -> bool:
-    """Each operation costs some Python, and each call folds `weight_count` weights."""
+    """Each operation costs some Python, and each call folds the `weights`."""
     work = profile.multiply_add_count * chunk_size // max(profile.operation_count, 1)
-    if sample.is_cuda:
+    if device.type == "cuda":
         return not profile.requires_host_sync or work > 1e9
-    min_reuse = 300 if has_fast_bfloat16(sample.device) else 700
+    min_reuse = 300 if has_fast_bfloat16(device) else 700
+    weight_count = sum(map(Tensor.numel, weights))
     return work > 2e6 and profile.multiply_add_count * pass_count > min_reuse * weight_count
 
 
@@ -129,21 +122,20 @@ def should_use_layer_norm_kernel(x: Tensor) -> bool:
     return (x.is_cuda and x.shape[-1] <= 512) or has_fast_float32_kernels(x)
 
 
-def get_low_precision_dtypes(
-    sample: Tensor, profile: Profile, chunk_size: int
-) -> tuple[torch.dtype, ...]:
-    """The 16-bit dtypes that are faster than float32 for this work, most accurate first."""
-    if sample.is_cuda and profile.multiply_add_count * chunk_size <= 1e9:
-        return ()
-    bfloat16 = (torch.bfloat16,) if has_fast_bfloat16(sample.device) else ()
-    return (torch.float16, *bfloat16) if sample.is_cuda else bfloat16
+def get_low_precisions(device: torch.device, profile: ModelProfile, chunk_size: int) -> set[str]:
+    """The 16-bit precisions that are faster than float32 for this work."""
+    if device.type != "cuda":
+        return {"bfloat16", "mixed"} if has_fast_bfloat16(device) else set()
+    if profile.multiply_add_count * chunk_size <= 1e9:
+        return set()
+    return {"float16", "bfloat16"} if has_fast_bfloat16(device) else {"float16"}
 
 
-def should_capture_graph(sample: Tensor, profile: Profile, chunk_size: int) -> bool:
+def should_capture_graph(device: torch.device, profile: ModelProfile, chunk_size: int) -> bool:
     """CUDA graphs keep their activations allocated between calls."""
-    if not sample.is_cuda or profile.requires_host_sync:
+    if device.type != "cuda" or profile.requires_host_sync:
         return False
-    return 8 * profile.activation_count * chunk_size < _get_total_memory(sample.device) / 8
+    return 8 * profile.activation_count * chunk_size < _get_total_memory(device) / 8
 
 
 @cache

@@ -27,9 +27,8 @@ class ModelProfile:
     multiply_add_count: int = 0  # In convolutions and linear layers.
     activation_count: int = 0  # Elements that those layers write.
     operation_count: int = 0
-    requires_host_sync: bool = (
-        False  # Values cross to or from Python; a CUDA graph would freeze them.
-    )
+    requires_host_sync: bool = False  # Values reach Python, which a CUDA graph would freeze.
+    returns_tensor: bool = True
 
 
 def _is_host_sync_index(index: Any) -> bool:
@@ -63,8 +62,7 @@ class _ProfilingMode(TorchFunctionMode):
         return result
 
 
-def profile_model(function: Callable[[Tensor], Any], sample: Tensor) -> tuple[ModelProfile, Any]:
-    """The profile, and the function's output."""
+def profile_model(function: Callable[[Tensor], Any], sample: Tensor) -> ModelProfile:
     with torch.no_grad(), _ProfilingMode(sample.device) as mode:
-        output = function(sample)
-    return mode.profile, output
+        mode.profile.returns_tensor = isinstance(function(sample), Tensor)
+    return mode.profile

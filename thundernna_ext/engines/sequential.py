@@ -1,99 +1,85 @@
 """The sequential engine: a small chain of stock layers, run without autograd.
 
-It applies only where the module types alone determine what the model computes, so it needs no
-tracing, profiling or comparison with the model.
+The module types say what the model computes, so it needs no tracing or profiling.
 """
 
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._native import private_api
+from ..core.errors import require
 from ..ops.sequential import CompiledChain, EagerChain, Layer, LayerKind, VjpFunction
 from . import policy
+from .signatures import expand_sizes
 
 
+@dataclass
 class SequentialEngine:
-    name = "sequential"
-
-    def __init__(
-        self,
-        chain: CompiledChain | EagerChain,
-        input_shape: Sequence[int],
-        chunk_size: int,
-        multiply_add_count: int,
-    ) -> None:
-        self.chain, self.input_shape = chain, input_shape  # [C, H, W]
-        self.chunk_size, self.multiply_add_count = chunk_size, multiply_add_count
+    chain: CompiledChain | EagerChain
+    input_shape: Sequence[int]  # [C, H, W]
+    chunk_size: int
+    multiply_add_count: int
+    ends_in_log_softmax: bool = False
+    name: str = "sequential"
 
     def forward(self, x: Tensor, model_kwargs: Any = None) -> tuple[Tensor, VjpFunction]:
-        output, compute_vjp = self._run(x, model_kwargs, True)
-        if x.dim() == 4:
+        output, compute_vjp = self._run(x, True)
+        if x.dim() == 4 and not self.ends_in_log_softmax:
             return output, compute_vjp
-        shape = x.shape
-        return output, lambda grad_output: compute_vjp(grad_output).reshape(shape)
+
+        def compute_input_vjp(grad: Tensor) -> Tensor:
+            if self.ends_in_log_softmax:
+                grad = grad.addcmul(output.exp(), grad.sum(1, keepdim=True), value=-1)
+            return compute_vjp(grad).reshape(x.shape)
+
+        return output, compute_input_vjp
 
     def compute_output(self, x: Tensor, model_kwargs: Any = None) -> Tensor:
-        return self._run(x, model_kwargs, False)[0]
+        return self._run(x, False)[0]
 
-    def _run(self, x: Tensor, model_kwargs: Any, needs_vjp: bool) -> tuple[Tensor, VjpFunction]:
-        if model_kwargs:
-            raise TypeError(f"nn.Sequential takes no model_kwargs, got {sorted(model_kwargs)}")
+    def _run(self, x: Tensor, needs_vjp: bool) -> tuple[Tensor, VjpFunction]:
         x = x if x.dim() == 4 else x.reshape(x.shape[0], *self.input_shape)
-        return self.chain.run(x, needs_vjp)
+        output, compute_vjp = self.chain.run(x, needs_vjp)
+        return output.log_softmax(1) if self.ends_in_log_softmax else output, compute_vjp
 
 
 def create_sequential_engine(
     model: Any, mean: Sequence[float] | None, std: Sequence[float] | None, sample: Tensor
-) -> SequentialEngine | None:
-    """The engine for `model((x - mean) / std)` on inputs like the batch `sample`. Returns None
-    unless the model is a small float32 chain of stock layers in eval mode with 2+ logits."""
-    if type(model) not in _PARSERS or sample.dtype != torch.float32 or not 2 <= sample.dim() <= 4:
-        return None
-    if not (sample.is_cpu or sample.is_cuda):
-        return None
+) -> SequentialEngine:
+    """The engine for `model((x - mean) / std)` on inputs like the batch `sample`. The model must be
+    a small float32 chain of stock layers in eval mode, without hooks, with 2+ logits."""
+    require(type(model) in _PARSERS)
     chain = ChainBuilder(sample)
-    try:
-        if mean is not None and std is not None:
-            chain.add_normalization(mean, std)
-        chain.add_module(model)
-    except UnsupportedError:
-        return None
-    return None if private_api.has_module_hooks(chain.modules) else chain.build()
-
-
-class UnsupportedError(Exception):
-    pass
-
-
-def require(condition: bool) -> None:
-    if not condition:
-        raise UnsupportedError
+    if mean is not None and std is not None:
+        chain.add_normalization(mean, std)
+    chain.add_module(model)
+    return chain.build()
 
 
 class ChainBuilder:
     def __init__(self, sample: Tensor) -> None:
+        require(sample.dtype == torch.float32 and 2 <= sample.dim() <= 4)
+        require(sample.is_cpu or sample.is_cuda)
         self.device = sample.device
         self.shape = tuple(sample.shape[1:])  # One sample's, as the next module receives it.
         height, width = (1, 1, *self.shape[1:])[-2:]
         self.input_shape = self.layer_shape = self.shape[0], height, width
-        self.modules: list[nn.Module] = []
         self.layers: list[Layer] = []
         self.multiply_add_count = self.weight_count = 0
         self.max_element_count = math.prod(self.shape)
 
-    def build(self) -> SequentialEngine | None:
-        """Returns None unless the chain is small and ends in at least two logits."""
+    def build(self) -> SequentialEngine:
+        """The chain must be small, and end in at least two logits."""
         has_logits = len(self.shape) == 1 and self.shape[0] > 1 and self.multiply_add_count > 0
         costs = self.multiply_add_count, self.weight_count, self.max_element_count
         # A ReLU's output is not a logit, and the model adapter has to interpret it.
-        if not has_logits or self.layers[-1].relu or not policy.should_run_sequentially(*costs):
-            return None
+        require(has_logits and not self.layers[-1].relu and policy.should_run_sequentially(*costs))
         is_cpu = self.device.type == "cpu"
         runner = CompiledChain(self.layers) if is_cpu else EagerChain(self.layers)
         # The CPU kernel keeps one block's activations at a time, so only the inputs bound a chunk.
@@ -104,15 +90,12 @@ class ChainBuilder:
 
     def add_module(self, module: Any) -> None:
         kind = type(module)
-        require(isinstance(module, nn.Module) and "forward" not in vars(module))
-        self.modules.append(module)
         if kind in _PARSERS:
             require(kind.forward is _FORWARDS[kind])
             _PARSERS[kind](self, module)
         else:  # Importing torchvision takes seconds, and a model that uses it has imported it.
             transforms = sys.modules.get("torchvision.transforms")
-            require(transforms is not None and kind is transforms.Normalize)
-            require(len(self.shape) == 3)
+            require(transforms and kind is transforms.Normalize and len(self.shape) == 3)
             self.add_normalization(module.mean, module.std)
 
     def add_sequential(self, module: nn.Sequential) -> None:
@@ -131,51 +114,78 @@ class ChainBuilder:
             self._append(Layer(LayerKind.AVERAGE_POOL, self.layer_shape))  # The identity.
         self.layers[-1].relu = True
 
-    def add_linear(self, module: nn.Linear) -> None:
-        weight = self._get_tensor(module.weight)
-        require(weight.dim() == 2 and weight.shape[1:] == self.shape)
+    def add_linear(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        require(self._get_tensor(weight).dim() == 2 and weight.shape[1:] == self.shape)
         count = weight.shape[0]
         layer = Layer(LayerKind.LINEAR, (count, 1, 1), self.layer_shape[1:], weight=weight)
-        layer.bias = self._get_vector(module.bias, count)
+        layer.bias = self._get_vector(bias, count)
         self.multiply_add_count += weight.numel()
         self.shape = (count,)
         self._append(layer)
 
-    def add_convolution(self, module: nn.Conv1d | nn.Conv2d) -> None:
-        weight, padding = self._get_tensor(module.weight), module.padding
-        count, channel_count, *kernel = weight.shape
+    def add_convolution(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> None:
+        count, channel_count, *kernel = self._get_tensor(weight).shape
         require(len(self.shape) == 1 + len(kernel) and self.shape[0] == channel_count)
-        require(module.groups == max(module.dilation) == 1 and module.padding_mode == "zeros")
+        require(groups == max(expand_sizes(dilation, 1)) == 1)
         if isinstance(padding, str):
             require(padding == "valid" or all(size % 2 for size in kernel))
             padding = tuple(size // 2 * (padding == "same") for size in kernel)
-        layer = self._add_window(LayerKind.CONVOLUTION, count, kernel, module.stride, padding)
-        layer.weight, layer.bias = weight, self._get_vector(module.bias, count)
+        stride, padding = expand_sizes(stride, len(kernel)), expand_sizes(padding, len(kernel))
+        layer = self._add_window(LayerKind.CONVOLUTION, count, kernel, stride, padding)
+        layer.weight, layer.bias = weight, self._get_vector(bias, count)
         self.multiply_add_count += weight.numel() * layer.output_shape[1] * layer.output_shape[2]
 
-    def add_pool(self, module: nn.MaxPool2d | nn.AvgPool2d) -> None:
-        if isinstance(module, nn.MaxPool2d):
-            require(module.dilation in (1, (1, 1)) and not module.return_indices)
-            kind = LayerKind.MAX_POOL
-        else:
-            require(module.divisor_override is None)
-            kind = LayerKind.AVERAGE_POOL
-        self.add_pool_window(
-            kind, module.kernel_size, module.stride, module.padding, module.ceil_mode
-        )
+    def add_convolution_module(self, module: nn.Conv1d | nn.Conv2d) -> None:
+        require(module.padding_mode == "zeros")
+        settings = module.stride, module.padding, module.dilation, module.groups
+        self.add_convolution(module.weight, module.bias, *settings)
 
-    def add_pool_window(
-        self, kind: LayerKind, kernel: Any, stride: Any, padding: Any, ceil_mode: bool
+    def add_max_pool(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
     ) -> None:
-        require(len(self.shape) == 3 and padding in (0, (0, 0)) and not ceil_mode)
-        self._add_window(kind, self.shape[0], _to_pair(kernel), _to_pair(stride), (0, 0))
+        require(expand_sizes(dilation, 2) == (1, 1) and not (ceil_mode or return_indices))
+        self._add_pool(LayerKind.MAX_POOL, kernel_size, stride, padding)
 
-    def add_adaptive_pool(self, module: nn.AdaptiveAvgPool2d) -> None:
-        require(len(self.shape) == 3)
-        sizes = list(zip(self.shape[1:], _to_pair(module.output_size), strict=True))
+    def add_average_pool(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: Any = None,
+    ) -> None:
+        require(divisor_override is None and not ceil_mode)
+        self._add_pool(LayerKind.AVERAGE_POOL, kernel_size, stride, padding)
+
+    def add_adaptive_pool(self, output_size: Any) -> None:
+        require(
+            len(self.shape) == 3
+            and not (isinstance(output_size, tuple | list) and None in output_size)
+        )
+        sizes = list(zip(self.shape[1:], expand_sizes(output_size, 2), strict=True))
         require(all(size % count == 0 for size, count in sizes))
-        kernel = [size // count for size, count in sizes]
-        self._add_window(LayerKind.AVERAGE_POOL, self.shape[0], kernel, kernel, (0, 0))
+        self._add_pool(LayerKind.AVERAGE_POOL, [size // count for size, count in sizes], None, 0)
+
+    def _add_pool(self, kind: LayerKind, kernel: Any, stride: Any, padding: Any) -> None:
+        require(len(self.shape) == 3 and expand_sizes(padding, 2) == (0, 0))
+        kernel = expand_sizes(kernel, 2)
+        stride = kernel if stride is None else expand_sizes(stride, 2) or kernel
+        self._add_window(kind, self.shape[0], kernel, stride, (0, 0))
 
     def add_batch_norm(self, module: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
         require(not module.training and (len(self.shape) == 3) == (type(module) is nn.BatchNorm2d))
@@ -231,12 +241,6 @@ class ChainBuilder:
         return tensor
 
 
-def _to_pair(value: Any) -> tuple[int, ...]:
-    pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    require(len(pair) == 2 and all(type(size) is int and size > 0 for size in pair))
-    return pair
-
-
 @cache  # Never evicted, since a CUDA graph may read these tensors after the call.
 def _create_statistics(
     mean: tuple[float, ...], std: tuple[float, ...], channel_count: int, device: torch.device
@@ -253,10 +257,15 @@ _PARSERS: dict[Any, Callable[[ChainBuilder, Any], None]] = {
     **dict.fromkeys([nn.Dropout, nn.Dropout1d, nn.Dropout2d], ChainBuilder.add_dropout),
     nn.Flatten: ChainBuilder.add_flatten,
     nn.ReLU: ChainBuilder.add_relu,
-    nn.Linear: ChainBuilder.add_linear,
-    **dict.fromkeys([nn.Conv1d, nn.Conv2d], ChainBuilder.add_convolution),
-    **dict.fromkeys([nn.MaxPool2d, nn.AvgPool2d], ChainBuilder.add_pool),
-    nn.AdaptiveAvgPool2d: ChainBuilder.add_adaptive_pool,
+    nn.Linear: lambda chain, m: chain.add_linear(m.weight, m.bias),
+    **dict.fromkeys([nn.Conv1d, nn.Conv2d], ChainBuilder.add_convolution_module),
+    nn.MaxPool2d: lambda chain, m: chain.add_max_pool(
+        m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode, m.return_indices
+    ),
+    nn.AvgPool2d: lambda chain, m: chain.add_average_pool(
+        m.kernel_size, m.stride, m.padding, m.ceil_mode, True, m.divisor_override
+    ),
+    nn.AdaptiveAvgPool2d: lambda chain, m: chain.add_adaptive_pool(m.output_size),
     **dict.fromkeys([nn.BatchNorm1d, nn.BatchNorm2d], ChainBuilder.add_batch_norm),
 }
 _FORWARDS = {kind: kind.forward for kind in _PARSERS}

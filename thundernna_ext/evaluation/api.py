@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from .._native.private_api import pytree
-from ..core.batch import SharedTensor
+from ..core.model_kwargs import KwargsSource, ModelKwargs
 from ..runtime.diagnosis import MaskedGradientWarning, deferred_warnings, warn_caller
 from .batches import Batch, pool_batches
 from .counts import VerdictCounts
@@ -59,18 +58,24 @@ def evaluate(
     counts, kept_results, deferred = VerdictCounts(), [], dict[Any, Any]()
     with enter_distributed_context(distributed) as context, synchronize_replicas(model, context):
         shard = create_shard(loader, context, kwarg_names)
+        source = KwargsSource(dict(constant_kwargs), shard.dataset_size)
 
-        def get_model_kwargs(batch: Batch) -> dict[str, Any]:
-            return batch.model_kwargs | _select_rows(
-                constant_kwargs, batch.indices, shard.dataset_size
-            )
+        def get_model_kwargs(batch: Batch) -> ModelKwargs | None:
+            if kwarg_names:
+                layout = frozenset((name,) for name in kwarg_names)
+                own_source = KwargsSource(batch.model_kwargs, len(batch), layout)
+                return ModelKwargs(torch.arange(len(batch)), own_source)
+            return ModelKwargs(batch.indices, source) if constant_kwargs else None
+
+        def can_pool(pool: Batch, batch_size: int) -> bool:
+            return evaluator.is_independent(pool.images, get_model_kwargs(pool), batch_size)
 
         if common := shard.common_batch:
             validate_same_output(
                 lambda: evaluator.compute_logits(common.images, get_model_kwargs(common)), context
             )
         with _show_progress(progress and context.rank == 0, shard.sample_count) as update_progress:
-            for batch in pool_batches(shard.batches):
+            for batch in pool_batches(shard.batches, can_pool):
                 with _defer_warnings(deferred):
                     results = evaluator.evaluate_batch(
                         batch.images, batch.labels, batch.indices, get_model_kwargs(batch)
@@ -108,15 +113,6 @@ def _split_model_kwargs(model_kwargs: Any) -> tuple[Sequence[str], Mapping[str, 
             f"arguments, got {model_kwargs!r:.60}"
         )
     return list(names), {}
-
-
-def _select_rows(kwargs: Mapping[str, Any], indices: Tensor, dataset_size: int | None) -> Any:
-    """Index the tensors that have a row for each sample of the data set, and share the others."""
-
-    def select(tensor: Tensor) -> Any:
-        return tensor[indices] if tensor.shape[:1] == (dataset_size,) else SharedTensor(tensor)
-
-    return pytree.tree_map_only(Tensor, select, dict(kwargs))
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ class Batch:
     images: Tensor
     labels: Any
     indices: Tensor
-    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    model_kwargs: Any = field(default_factory=dict)
     """Per-sample keyword arguments of the model."""
 
     def __len__(self) -> int:
@@ -30,7 +32,10 @@ class Batch:
     def get_signature(self) -> list[Any]:
         """Batches with equal signatures can be concatenated."""
         tensors = self.images, self.labels, *self.model_kwargs.values()
-        return [None if t is None else (t.shape[1:], t.dtype, t.device) for t in tensors]
+        return [isinstance(t, Tensor) and (t.shape[1:], t.dtype, t.device) for t in tensors]
+
+
+PoolTest = Callable[[Batch, int], bool]  # The pool, and the size of the loader's batches.
 
 
 def split_item(item: Any, kwarg_names: Sequence[str] = ()) -> tuple[Tensor, Any]:
@@ -70,8 +75,16 @@ def read_batch(item: Any, kwarg_names: Sequence[str], start_index: int = 0) -> B
         images.detach().clone(),
         None if labels is None else _copy_rows("labels", labels, count),
         torch.arange(start_index, start_index + count),
-        {name: _copy_rows(name, item[name], count) for name in kwarg_names},
+        {name: _copy_argument(name, item[name], count) for name in kwarg_names},
     )
+
+
+def _copy_argument(name: str, values: Any, sample_count: int) -> Any:
+    """A list of objects other than numbers and tensors, such as captions, stays a list."""
+    is_list = isinstance(values, list | tuple) and len(values) == sample_count
+    if is_list and not all(isinstance(value, Tensor | Number | list) for value in values):
+        return list(values)
+    return _copy_rows(name, values, sample_count)
 
 
 def _copy_rows(name: str, values: Any, sample_count: int) -> Tensor:
@@ -104,30 +117,35 @@ def get_pool_size(sample_elements: int) -> int:
     return max(1, size) * (4 if torch.cuda.is_initialized() else 1)
 
 
-def pool_batches(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Concatenate consecutive compatible batches up to the pool size."""
+def pool_batches(batches: Iterable[Batch], can_pool: PoolTest) -> Iterator[Batch]:
+    """Concatenate consecutive compatible batches up to the pool size, if `can_pool` agrees."""
     pool: list[Batch] = []
     sample_count = 0
     for batch in batches:
         if pool and batch.get_signature() != pool[0].get_signature():
-            yield _drain_pool(pool)
+            yield from _drain_pool(pool, can_pool)
         sample_count = sample_count + len(batch) if pool else len(batch)
         pool.append(batch)
         if sample_count + len(batch) > get_pool_size(batch.images[0].numel()):
-            yield _drain_pool(pool)
-    if pool:
-        yield _drain_pool(pool)
+            yield from _drain_pool(pool, can_pool)
+    yield from _drain_pool(pool, can_pool)
 
 
-def _drain_pool(pool: list[Batch]) -> Batch:
-    merged = pool[0]
-    if len(pool) > 1:
-        labels = [batch.labels for batch in pool if batch.labels is not None]
-        merged = Batch(
-            torch.cat([batch.images for batch in pool]),
-            torch.cat(labels) if labels else None,
-            torch.cat([batch.indices for batch in pool]),
-            {k: torch.cat([batch.model_kwargs[k] for batch in pool]) for k in merged.model_kwargs},
-        )
-    pool.clear()
-    return merged
+def _drain_pool(pool: list[Batch], can_pool: PoolTest) -> Iterator[Batch]:
+    if len(pool) > 1 and can_pool(merged := _concatenate_batches(pool), len(pool[0])):
+        pool[:] = [merged]
+        del merged
+    while pool:
+        yield pool.pop(0)
+
+
+def _concatenate_batches(batches: list[Batch]) -> Batch:
+    def join(parts: list[Any]) -> Any:
+        return torch.cat(parts) if isinstance(parts[0], Tensor) else [*chain(*parts)]
+
+    return Batch(
+        join([batch.images for batch in batches]),
+        None if batches[0].labels is None else join([batch.labels for batch in batches]),
+        join([batch.indices for batch in batches]),
+        {k: join([batch.model_kwargs[k] for batch in batches]) for k in batches[0].model_kwargs},
+    )

@@ -1,6 +1,5 @@
 """Labels, predictions and verdicts of a batch before any attack."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch import Tensor
 from ..core.options import AttackOptions
 from ..core.ranges import validate_ranges
 from ..core.state import Samples
+from ..models import ModelSession, ModelSpec
 from ..runtime.call import load_samples, open_context
 from ..runtime.context import AttackContext
 from ..runtime.inputs import BatchArguments
 from ..runtime.outcome import Outcome
-from ..runtime.output_checks import validate_output_item
 from ..runtime.strategy import Strategy
 from .batches import Batch
 from .samples import SampleResults, Verdict
@@ -28,25 +27,30 @@ class _NoAttack(Strategy):
         return Outcome.create_unperturbed(samples, context.verifier.verify_clean(samples))
 
 
+def probe_batch(
+    model: ModelSession, options: AttackOptions, images: Tensor, model_kwargs: Any
+) -> ModelSpec:
+    arguments = BatchArguments(eps=0, model_kwargs=model_kwargs)
+    with open_context(model, options, images, arguments, _NoAttack()) as (context, _):
+        return context.spec
+
+
 def create_clean_results(
-    model: Callable[..., Any], options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
-) -> SampleResults:
+    model: ModelSession, options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
+) -> tuple[SampleResults, ModelSpec]:
     """Validate the batch and verify it unperturbed. Correct samples start as `MASKED`."""
     arguments = BatchArguments(
         batch.labels, eps=0, indices=batch.indices, model_kwargs=batch.model_kwargs
     )
-    options = replace(options, engine="auto")  # With no passes to run, "auto" builds nothing.
     with open_context(model, options, batch.images, arguments, _NoAttack()) as (context, inputs):
         if positive_budgets := [eps for eps in budgets if 0 < eps < torch.inf]:
             validate_ranges(context.codec, batch.images, positive_budgets[0], positive_budgets[-1])
         verifier, samples = context.verifier, inputs.samples
         output = verifier.compute_clean_output(samples)
-        validate_output_item(context.engines, samples, samples.labels)
         if samples.labels is None:
             samples = replace(samples, labels=verifier.objective.predict(output))
         samples = load_samples(context, samples)
         verdict = verifier.verify(samples.images, samples, output)
-        recount_passes = torch.as_tensor(verifier.take_recount_passes(samples)).cpu()
     objective, predictions = verifier.objective, verdict.predictions
     labels = objective.get_reported_labels(output, samples.labels)
     confidence = torch.full((len(batch),), torch.nan)
@@ -67,7 +71,7 @@ def create_clean_results(
             "The model gives different outputs for the same input, so each verdict is the "
             f"majority of at least {verifier.passes_per_verdict} fresh passes.",
         )
-    return SampleResults(
+    results = SampleResults(
         indices=batch.indices,
         labels=labels.cpu(),
         clean_predictions=predictions,
@@ -78,8 +82,9 @@ def create_clean_results(
         adversarial=batch.images.detach().clone(),
         distance=torch.where(is_wrong, 0.0, torch.inf).double(),
         gradient_passes=torch.zeros_like(verdicts),
-        forward_passes=torch.full_like(verdicts, pass_count) + recount_passes,
+        forward_passes=torch.full_like(verdicts, pass_count),
         task=options.task,
         class_count=output.shape[1] if objective.is_classifier or objective.is_dense else 0,
         notes=notes,
     )
+    return results, context.spec

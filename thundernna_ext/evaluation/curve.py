@@ -18,9 +18,15 @@ class CurveSearch:
     """
 
     def __init__(
-        self, batch: Batch, results: SampleResults, budgets: tuple[float, ...], is_monotonic: bool
+        self,
+        batch: Batch,
+        results: SampleResults,
+        budgets: tuple[float, ...],
+        is_monotonic: bool,
+        is_independent: bool,
     ) -> None:
         self.batch, self.results, self.is_monotonic = batch, results, is_monotonic
+        self.is_independent = is_independent
         self.budgets = torch.tensor(budgets, dtype=torch.float64)
         self.first_index = int(budgets[0] == 0)  # Of the first positive budget.
         if self.first_index:
@@ -73,7 +79,6 @@ class CurveSearch:
                 logits = attack.logits(result.adversarial, self.batch.model_kwargs)
                 objective = attack.options.objective_type(attack.options.loss, False)
                 predictions = objective.predict_like(logits, results.labels).cpu()
-                results.forward_passes += 1
             if self.is_monotonic:
                 previous = results.predictions[:, index - 1] if index else results.clean_predictions
                 new_count, old_count = (
@@ -94,15 +99,23 @@ class CurveSearch:
         target: int | None = None,
     ) -> Result:
         """Attack each of `rows` at its own budget, and record the result."""
-        batch, results = self.batch, self.results
+        batch, results, eps, selected = self.batch, self.results, self.budgets[budget_indices], rows
+        if not self.is_independent:  # The other samples stay in the batch, unperturbed.
+            eps, selected = (
+                eps.new_zeros(len(batch)).index_copy(0, rows, eps),
+                torch.arange(len(batch)),
+            )
         result = attack.run(
-            batch.images if len(rows) == len(batch) else batch.images[rows],
-            results.labels[rows],
-            eps=self.budgets[budget_indices],
+            batch.images if len(selected) == len(batch) else batch.images[selected],
+            results.labels[selected],
+            eps=eps,
             targets=target,
-            indices=batch.indices[rows],
-            model_kwargs=select_rows(batch.model_kwargs, rows),
+            indices=batch.indices[selected],
+            model_kwargs=select_rows(batch.model_kwargs, selected),
         )
+        if len(selected) > len(rows):
+            attacks = tuple(result.attacks[row] for row in rows.tolist())
+            result = Result(**select_rows(vars(result), rows) | {"attacks": attacks})
         if target is not None:
             results.predictions[rows, budget_indices] = predictions = result.predictions.cpu()
             names = (attack.options.method,) * len(rows)

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ..api import Attack
 from ..core.batch import find_indices, select_rows
+from ..core.model_kwargs import ModelKwargs
 from ..core.objectives import OBJECTIVES
 from ..core.options import AttackOptions
 from ..min_perturbation import find_min_perturbation
+from ..models import ModelSession
 from .batches import Batch
 from .budgets import parse_budgets
-from .clean import create_clean_results
+from .clean import create_clean_results, probe_batch
 from .curve import CurveSearch
 from .samples import SampleResults, Verdict
 from .settings import create_settings
@@ -34,7 +36,8 @@ class Evaluator:
     def __init__(
         self, model: Callable[..., Any], budgets: float | Iterable[float] | None, **options: Any
     ) -> None:
-        self.model, self.finds_distances = model, budgets is None
+        self.finds_distances = budgets is None
+        self.model: Any = ModelSession(model)  # Every attack shares one probe of the model.
         max_eps = options.pop("max_eps", None) if self.finds_distances else None
         is_unbounded = self.finds_distances and max_eps in (None, math.inf)
         self.budgets = (
@@ -51,7 +54,9 @@ class Evaluator:
                 f"method={self.options['method']!r} requires budgets; without them, the smallest "
                 "perturbations are found by a search of their own"
             )
-        self.attack = Attack(model, **(_get_default_options(self.options) | self.options))
+        self.attack: Attack = Attack(
+            self.model, **(_get_default_options(self.options) | self.options)
+        )
         self._is_monotonic = self.options.get("method", "cascade") in MONOTONIC_METHODS
         task, objective = self.attack.options.task, self.attack.options.objective_type
         if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
@@ -75,8 +80,15 @@ class Evaluator:
 
     def validate(self, images: Tensor) -> None:
         """Raise if the model, mask or budgets do not suit such inputs. Runs no attack."""
-        batch = Batch(images[:1], None, torch.arange(1))
+        batch = Batch(images[:1], None, torch.arange(1), None)
         create_clean_results(self.model, self.attack.options, batch, self.budgets)
+
+    def is_independent(self, images: Tensor, model_kwargs: Any, batch_size: int) -> bool:
+        """Whether the caller's batches, of `batch_size` samples, may be joined into `images`."""
+        self.model.batch_size = batch_size
+        spec = probe_batch(self.model, self.attack.options, images, model_kwargs)
+        self.model.batch_size = None
+        return spec.is_independent
 
     def evaluate_batch(
         self,
@@ -88,13 +100,14 @@ class Evaluator:
     ) -> SampleResults:
         """Attack the correct samples. With `labels=None`, the clean predictions are the labels.
 
-        Each tensor in `model_kwargs` has one row for each sample, unless it is a `SharedTensor`.
         With `target`, a classifier is attacked toward that class at each budget independently.
         """
         options = self.attack.options
-        batch = Batch(images, labels, torch.as_tensor(indices).cpu(), dict(model_kwargs or {}))
-        results = create_clean_results(self.model, options, batch, self.budgets)
-        search = CurveSearch(batch, results, self.budgets, self._is_monotonic and target is None)
+        model_kwargs = ModelKwargs.create(model_kwargs, len(images), images.device)
+        batch = Batch(images, labels, torch.as_tensor(indices).cpu(), model_kwargs)
+        results, spec = create_clean_results(self.model, options, batch, self.budgets)
+        is_monotonic = self._is_monotonic and target is None
+        search = CurveSearch(batch, results, self.budgets, is_monotonic, spec.is_independent)
         if self.finds_distances:
             self._find_distances(search)
         elif target is not None:
@@ -108,22 +121,22 @@ class Evaluator:
             if has_several_budgets and options.method == "cascade":
                 search.bisect_budgets(self._screen)
             search.descend_budgets(self.attack)
+        results.forward_passes = self.model.report_passes(results.forward_passes)
         return results
 
     def _find_distances(self, search: CurveSearch) -> None:
         batch, results = search.batch, search.results
         if not len(rows := find_indices(results.verdicts[:, 0] == Verdict.MASKED)):
             return
-        options = dict(self.options)
-        if batch.model_kwargs:
-            options["model_kwargs"] = select_rows(batch.model_kwargs, rows)
+        rows = rows if search.is_independent else torch.arange(len(batch))
         result = find_min_perturbation(
             self.model,
             batch.images[rows],
             results.labels[rows],
             max_eps=self.budgets[0],
             indices=batch.indices[rows],
-            **options,
+            model_kwargs=select_rows(batch.model_kwargs, rows),
+            **self.options,
         )
         search.record_result(result, rows, torch.zeros_like(rows))
 

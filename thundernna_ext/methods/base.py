@@ -29,7 +29,7 @@ class Method(ABC):
     stays_feasible: ClassVar[bool] = True  # `state.x` is always inside the budget.
     has_step_size: ClassVar[bool] = True
     own_loss: ClassVar[str | None] = None  # The built-in loss that replaces `options.loss`.
-    refines_close_calls: ClassVar[bool] = False  # See runtime/rounds.py.
+    refines_near_boundary: ClassVar[bool] = False  # See runtime/single_method.py.
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         self.steps: int = options.steps
@@ -65,8 +65,9 @@ class Method(ABC):
         """The class that implements the method for these options."""
         return cls
 
-    def wrap_oracle(self, oracle: LossOracle) -> LossOracle:
-        return oracle
+    def get_result(self, state: BatchState) -> TensorBatch | None:
+        """What the method finds, if that is not `state.x_best`."""
+        return None
 
     @abstractmethod
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> TensorBatch:

@@ -27,7 +27,7 @@ def _create_schedule(method: type["GradientAscent"], steps: int, device: torch.d
 
 
 class GradientAscent(Method):
-    refines_close_calls = True
+    refines_near_boundary = True
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)

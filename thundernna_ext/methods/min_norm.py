@@ -68,6 +68,9 @@ class MinNormDescent(Method):
         delta, age = state.x - state.origin, state.x.new_ones(len(state))
         return MinNormState(best, delta, normal, first_direction, checkpoint_estimate, age)
 
+    def get_result(self, state: BatchState) -> BoundaryPoint:
+        return state.method_state.best
+
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         own: MinNormState = state.method_state
         loss, margin, grad = oracle.evaluate(state)

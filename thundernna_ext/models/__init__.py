@@ -1,19 +1,19 @@
-"""The adapter around the caller's model: modes, outputs and introspection."""
+"""The caller's model as a function from inputs to logits.
+
+`adapter` calls it inside a `scope` that leaves it unchanged, and `probe` tests what it does.
+"""
 
 from .adapter import ModelAdapter
 from .bpda import straight_through
-from .defences import DefenceProfile, inspect_defences
-from .inventory import ModelInventory, unwrap_model
-from .modes import use_math_attention
-from .outputs import OutputSpec
+from .probe import probe_model
+from .scope import use_math_attention
+from .spec import ModelSession, ModelSpec
 
 __all__ = [
-    "DefenceProfile",
     "ModelAdapter",
-    "ModelInventory",
-    "OutputSpec",
-    "inspect_defences",
+    "ModelSession",
+    "ModelSpec",
+    "probe_model",
     "straight_through",
-    "unwrap_model",
     "use_math_attention",
 ]

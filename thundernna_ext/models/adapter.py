@@ -1,28 +1,36 @@
-"""The caller's model as a function from inputs to logits, for the length of one call."""
+"""The caller's model as a function from inputs to logits, for the length of one attack."""
 
 import copy
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._native import private_api
-from .batching import BatchResizer, ModelKwargs
+from .._native.private_api import pytree
+from ..core.batch import concatenate, select_rows
+from ..core.errors import StaleSpecError, UnsupportedError, call_foreign
+from ..core.model_kwargs import ModelKwargs
+from . import outputs
+from .calibration import detect_activation, is_evidently_logits, validate_probabilities
 from .ensemble import ModelEnsemble
+from .generators import get_generator_states
 from .gradients import describe_missing_gradient, has_gradient, is_gradient_refusal
-from .inventory import ModelInventory, unwrap_model
-from .item_selection import check_labels_fit
-from .modes import EvalScope, is_autocast_enabled
-from .outputs import OutputSpec, select_item
-from .reader import OutputOption, OutputReader
+from .head import HeadRecorder, compute_logits
+from .inventory import ModelInventory
+from .item_selection import check_labels_fit, find_candidates, select_item_index
+from .scope import ModelScope, is_autocast_enabled
+from .spec import ModelSession, ModelSpec, OutputFormat
 from .surrogate import SurrogateModel
+
+Kwargs = ModelKwargs | dict[str, Any] | None  # A dict is passed on as it is.
 
 
 class ModelAdapter:
-    """`output` is the user's option of that name. `output_kind` is what a call returns:
+    """Every pass calls the very object that the caller passed. `output` is the option of that name,
+    and `kind` is what a call returns:
 
     - "logits": [N, C] in float32 or wider, with probabilities undone; one logit z becomes [0, z].
     - "multilabel": [N, C] independent logits.
@@ -32,175 +40,248 @@ class ModelAdapter:
     """
 
     def __init__(
-        self,
-        model: Callable[..., Any],
-        images: Tensor,
-        output: OutputOption = "auto",
-        output_kind: str = "logits",
+        self, model: Any, images: Tensor, output: Any = "auto", kind: str = "logits"
     ) -> None:
-        if isinstance(model, list | tuple):
-            members = [ModelAdapter(member, images, output, output_kind) for member in model]
-            model = ModelEnsemble([member.model for member in members], members)
-            output = "logits" if output_kind in ("logits", "multilabel", "dense") else "auto"
-        if not callable(model):
+        self.session = session = model if isinstance(model, ModelSession) else ModelSession(model)
+        if isinstance(session.model, list | tuple):
+            members = [ModelAdapter(member, images, output, kind) for member in session.model]
+            session.model = ModelEnsemble(
+                session.model, [member._run_as_member for member in members]
+            )
+        if isinstance(session.model, ModelEnsemble):
+            output = "logits"
+        if not callable(model := session.model):
             raise TypeError(f"model is a {type(model).__name__}: pass an nn.Module or a function")
-        self._reader = OutputReader(output, output_kind)
-        self.model = unwrap_model(model)
-        self.inventory = ModelInventory(self.model)
-        is_module = isinstance(self.model, nn.Module)
-        if is_module and any(map(Tensor.is_inference, self.inventory.tensors)):
-            with torch.inference_mode(False):  # Autograd can save copies of such weights.
-                self.model = copy.deepcopy(self.model)
-            self.inventory = ModelInventory(self.model)
+        self.model, self.output, self.kind = model, output, kind
+        self.inventory, self.spec = ModelInventory(model), ModelSpec()
+        self.scope: ModelScope | None = None
+        self.is_spec_assumed = self._is_assumption_pending = False
         # A plain function is given the images where and as they are.
-        weights = self.inventory.tensors if is_module else ()
+        weights = self.inventory.tensors if isinstance(model, nn.Module) else ()
         template = next(filter(Tensor.is_floating_point, weights), images)
         self.device, self.dtype = template.device, template.dtype
         if template is images and (
             self.dtype == torch.uint8 or (images.itemsize == 2 and is_autocast_enabled(self.device))
         ):
             self.dtype = torch.float32
-        self._batches = BatchResizer(self.inventory)
-        self.output_spec: OutputSpec | None = None
-        self._forward: Callable[..., Any] = self.model
-        self._scope: EvalScope | None = None
-
-    @property
-    def fixed_batch_size(self) -> int | None:
-        """The batch size of an exported model that accepts no other, or its largest."""
-        return self._batches.max_size
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self.output_spec is not None
+        self.has_inference_tensors = any(map(Tensor.is_inference, weights))
+        self._differentiable_model: Callable[..., Any] = model
+        if self.has_inference_tensors:
+            with torch.inference_mode(False):  # Autograd can save copies of such weights.
+                self._differentiable_model = copy.deepcopy(model)
 
     @property
     def is_plain(self) -> bool:
         """Whether the logits are the model's own output, with no activation to undo."""
-        spec = self.output_spec
-        is_wrapped = self._reader.transform is not None or self._forward is not self.model
-        return spec is not None and spec.activation == "none" and not is_wrapped
+        is_known = self.spec.output is not None and not callable(self.output)
+        return is_known and self.spec.output.activation == "none"  # type: ignore[union-attr]
 
-    @property
-    def is_differentiable(self) -> bool | None:
-        """None until a pass has run with gradients."""
-        return None if self.output_spec is None else self.output_spec.is_differentiable
+    def open_scope(self, is_training: bool = False, compiles: bool = False) -> ModelScope:
+        self.scope = ModelScope(self.inventory, self.device, is_training, compiles)
+        return self.scope
+
+    def adopt_spec(self, spec: ModelSpec) -> None:
+        assert self.scope is not None
+        self.spec = spec
+        for module in spec.unregistered_modules:
+            self.scope.prepare_module(module)
+
+    def assume_spec(self, spec: ModelSpec) -> None:
+        """For a call without a verdict: `spec` is empty, or from an earlier call."""
+        self.spec, self.is_spec_assumed, self._is_assumption_pending = spec, True, True
 
     def describe_missing_gradient(self) -> str:
         """The error message for a gradient method on a model that has no gradient."""
         return describe_missing_gradient(self.inventory)
 
-    def enter_eval_mode(self) -> AbstractContextManager[None]:
-        """Eval mode with gradients on. Modes, flags and buffers are restored on exit."""
-        self._scope = EvalScope(self.inventory, self.device)
-        return self._scope
+    def wrap_model(
+        self, wrap: Callable[[Any], Any], is_differentiable: bool | None
+    ) -> "ModelAdapter":
+        """An adapter in the same scope, whose passes with gradients call `wrap(model)`."""
+        adapter = copy.copy(self)
+        adapter._differentiable_model = wrap(self._differentiable_model)
+        adapter.spec = replace(self.spec, is_differentiable=is_differentiable)
+        return adapter
 
     def with_surrogate_gradients(self) -> "ModelAdapter":
-        """An adapter with the same forward values, in which flat operations and detached branches
-        have a straight-through gradient. It runs within this adapter's eval mode."""
-        surrogate = copy.copy(self)
-        surrogate._forward = SurrogateModel(self.model, self.inventory)
-        if self.output_spec is not None:
-            surrogate.output_spec = self.output_spec._replace(is_differentiable=None)
-        return surrogate
+        """The same forward values, with straight-through gradients where the model has none."""
+        return self.wrap_model(partial(SurrogateModel, inventory=self.inventory), None)
 
-    def calibrate(self, x: Tensor, labels: Any = None, model_kwargs: ModelKwargs = None) -> None:
-        """Decides how to read the output, so that later calls read no tensor value. `x` is the
-        model's input for some samples, and `labels` are their class indices."""
-        if self.is_differentiable is None:
-            x = x.clone() if x.is_inference() else x.detach()
-            with torch.enable_grad():
-                self._calibrate(x.requires_grad_(), model_kwargs, is_exhaustive=True)
-        if labels is not None:
-            self.validate_item([(x, model_kwargs)], labels)
-
-    @torch.no_grad()
-    def validate_item(self, batches: Iterable[tuple[Tensor, ModelKwargs]], labels: Tensor) -> bool:
-        """Whether most `labels` match the selected item of a tuple output. Raises if they fit only
-        another item. `batches` are the inputs of the first samples, with their `model_kwargs`."""
-        spec = self.output_spec
-        if spec is None or not spec.has_alternatives or self._reader.kind != "logits":
-            return True
-        read = partial(self._reader.read_candidates, self._forward)
-        parts = [self._batches.run(read, self._copy_input(x), kwargs) for x, kwargs in batches]
-        indices = [index for index in parts[0] if all(index in part for part in parts)]
-        scores = {index: torch.cat([part[index] for part in parts]) for index in indices}
-        return check_labels_fit(scores, spec.item_index, labels)
-
-    def __call__(
-        self, x: Tensor, model_kwargs: ModelKwargs = None, *, may_overwrite: bool = False
-    ) -> Any:
+    def __call__(self, x: Tensor, kwargs: Kwargs = None, *, may_overwrite: bool = False) -> Any:
         """A model may write to its input, so it gets a copy of `x` unless `may_overwrite`."""
-        spec = self.output_spec
-        if spec is None or (spec.is_differentiable is None and _is_recording(x)):
-            logits = self._calibrate(x, model_kwargs)
-            return self(x, model_kwargs, may_overwrite=may_overwrite) if logits is None else logits
+        spec, (min_size, max_size) = self.spec, self.inventory.batch_size_limits
+        size = min(max(x.shape[0], min_size, spec.min_batch_size), max_size)
+        if size != x.shape[0] > 0:
+            return self._run_in_batches(self, x, kwargs, size)
+        is_recording = x.requires_grad and torch.is_grad_enabled()
+        if spec.output is None or (spec.is_differentiable is None and is_recording):
+            return self._calibrate(x, kwargs, is_recording)
         if spec.is_differentiable is False and (x.requires_grad or torch.is_grad_enabled()):
             with torch.no_grad():  # Tensor.numpy() refuses a tensor that requires gradients.
-                return self(x.detach(), model_kwargs, may_overwrite=may_overwrite)
+                return self(x.detach(), kwargs, may_overwrite=may_overwrite)
         if not may_overwrite or x.dtype != self.dtype:
-            x = self._copy_input(x)
-        return self._read(self._forward, x, model_kwargs, spec)[0]
+            x = x.to(self.dtype, copy=True)
+        return self._read_logits(partial(self.run_model, x, kwargs), x, steers=True)[0]
 
-    def read_output(
-        self, model: Callable[..., Any], x: Tensor, model_kwargs: ModelKwargs = None
-    ) -> tuple[Any, Any]:
-        """The logits and the raw output of `model`, the caller's own wrapper in its own mode."""
-        if self.output_spec is None:
-            with self.enter_eval_mode():
-                self.calibrate(x, None, model_kwargs)
-        assert self.output_spec is not None
-        return self._read(model, x, model_kwargs, self.output_spec)
+    def run_model(self, x: Tensor, kwargs: Kwargs = None) -> Any:
+        """The raw output of one pass, which may overwrite `x`."""
+        model = self._differentiable_model if torch.is_grad_enabled() else self.model
+        arguments = kwargs.to_dict(x.device) if isinstance(kwargs, ModelKwargs) else kwargs or {}
+        self.session.pass_count += x.shape[0]
+        if self.scope is None:
+            return call_foreign(model, x, **arguments)
+        run = partial(self.scope.run, partial(call_foreign, model, x, **arguments))
+        return self._run_on_assumption(run) if self._is_assumption_pending else run()
 
-    def _copy_input(self, x: Tensor) -> Tensor:
-        return x.clone() if x.dtype == self.dtype else x.to(self.dtype)
+    def read_training_output(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The logits and the raw output of a pass outside the scope, in the model's own mode."""
+        read = self._read_logits
+        if not self.is_plain and torch.compiler.is_compiling():  # A mode needs the real tensors.
+            read = torch.compiler.disable(read)
+        return read(lambda: self.model(x, **kwargs), x, steers=False)
 
-    def _read(
-        self, model: Callable[..., Any], x: Tensor, model_kwargs: ModelKwargs, spec: OutputSpec
-    ) -> tuple[Any, Any]:
-        return self._batches.run(partial(self._reader.read, model, spec=spec), x, model_kwargs)
+    @torch.no_grad()
+    def check_labels(self, batches: Iterable[tuple[Tensor, Kwargs]], labels: Tensor) -> bool:
+        """Whether most `labels` match the selected item of a tuple output. Raises if they fit only
+        another item. `batches` are the inputs of the first samples."""
+        assert self.spec.output is not None
 
-    def _calibrate(self, x: Tensor, model_kwargs: ModelKwargs, is_exhaustive: bool = False) -> Any:
-        """Sets `output_spec`. Returns the logits of `x` if this pass gave them, and else None."""
-        return self._batches.run_once(
-            partial(self._calibrate_batch, is_exhaustive), x, model_kwargs
-        )
+        def read_candidates(x: Tensor, kwargs: Kwargs) -> dict[int, Tensor]:
+            items = self._transform(self.run_model(x.to(self.dtype, copy=True), kwargs), x)
+            indices = find_candidates(items, self.kind, len(x))
+            return {
+                index: outputs.reshape_scores(items[index], self.kind, len(x)) for index in indices
+            }
 
-    def _calibrate_batch(self, is_exhaustive: bool, x: Tensor, model_kwargs: ModelKwargs) -> Any:
-        reader = self._reader
-        is_differentiable = True if _is_recording(x) else None
-        model_input = self._copy_input(x)
-        # Layers of torch.nn never detach, so their graph needs no search.
-        entry = None if self.inventory.is_builtin else model_input.grad_fn
-        try:
-            output, _ = reader.run_model(self._forward, model_input, model_kwargs)
-        except RuntimeError as error:
-            if not (is_differentiable and is_gradient_refusal(error)):
-                raise
-            is_differentiable, model_input = False, self._copy_input(x.detach())
-            with torch.no_grad():
-                output, _ = reader.run_model(self._forward, model_input, model_kwargs)
-        if self._scope:
-            self._scope.check_buffers()
-        x = x if x.dtype == self.dtype else x.detach().to(self.dtype)
-        item_index, activation, has_alternatives = reader.create_spec(
-            self._forward, x, model_kwargs, output
-        )
-        if is_differentiable and entry is not None:
-            is_raw = reader.kind == "raw"
-            tensors = (
-                private_api.get_tree_leaves(output)
-                if is_raw
-                else [select_item(output, reader.kind, item_index)]
+        min_size, max_size = self.inventory.batch_size_limits
+        parts = [
+            self._run_in_batches(
+                read_candidates, x, kwargs, min(max(len(x), min_size, 2), max_size)
             )
-            # A raw output of an unknown class may hold tensors that are not visible here.
-            is_opaque = not any(isinstance(tensor, Tensor) for tensor in tensors)
-            is_differentiable = is_opaque or has_gradient(tensors, entry, is_exhaustive)
-        self.output_spec = OutputSpec(item_index, activation, is_differentiable, has_alternatives)
-        if activation != "none":
-            return None
-        return reader.read_plain(output, item_index, x.shape[0])
+            for x, kwargs in batches
+        ]
+        return check_labels_fit(concatenate(parts), self.spec.output.item_index, labels)
 
+    def _run_on_assumption(self, run: Callable[[], Any]) -> Any:
+        """The first pass of a call without a probe. A surprise there calls for one."""
+        self._is_assumption_pending = False
+        is_watched = self.spec.output is not None and not self.inventory.is_stock
+        states = get_generator_states(self.device) if is_watched else None
+        try:
+            output = run()
+        except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
+            if isinstance(error, UnsupportedError):
+                raise
+            raise StaleSpecError(repr(error)) from error
+        if (
+            is_watched
+            and (states != get_generator_states(self.device)) != self.spec.draws_random_numbers
+        ):
+            raise StaleSpecError("its use of random numbers has changed")
+        return output
 
-def _is_recording(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
+    def _run_as_member(self, x: Tensor, **kwargs: Any) -> Any:
+        return self(x, kwargs)
+
+    @staticmethod
+    def _run_in_batches(run: Callable[..., Any], x: Tensor, kwargs: Kwargs, size: int) -> Any:
+        """Pads the last batch with copies of the last sample."""
+        indices = torch.arange(len(x) + -len(x) % size, device=x.device).clamp_max(len(x) - 1)
+        parts = [
+            run(x[rows], kwargs.select(rows) if isinstance(kwargs, ModelKwargs) else kwargs)
+            for rows in indices.split(size)
+        ]
+        return select_rows(concatenate(parts), slice(len(x)))
+
+    def _transform(self, raw: Any, x: Tensor) -> Any:
+        output = call_foreign(self.output, raw) if callable(self.output) else raw
+        return output if self.kind == "raw" else outputs.convert_arrays(output, x.device)
+
+    def _read_logits(self, run: Callable[[], Any], x: Tensor, steers: bool) -> tuple[Any, Any]:
+        """The logits and the raw output of `run`, one pass on `x`."""
+        output_format, kind = self.spec.output, self.kind
+        assert output_format is not None
+        if output_format.activation == "none":
+            raw = run()
+            return outputs.read_scores(
+                self._transform(raw, x), kind, output_format.item_index, x.shape[0]
+            ), raw
+        with HeadRecorder(output_format.column_count) as recorder:
+            raw = run()
+            item = outputs.select_item(self._transform(raw, x), kind, output_format.item_index)
+        scores = outputs.reshape_scores(item, kind, x.shape[0])
+        is_binary = outputs.is_binary_output(scores, kind)
+        logits = recorder.get_logits(item, is_binary)
+        if logits is None:
+            layer_outputs = recorder.layer_outputs if steers else []
+            logits = compute_logits(scores, layer_outputs, output_format, is_binary)
+        return outputs.expand_single_logit(logits.reshape(scores.shape).to(scores), kind), raw
+
+    def _calibrate(self, x: Tensor, kwargs: Kwargs, is_recording: bool) -> Any:
+        """A pass that also learns how to read the output, and whether it has a gradient."""
+
+        def run_copy(inputs: Tensor) -> Any:
+            return self._transform(
+                self.run_model(inputs.detach().to(self.dtype, copy=True), kwargs), x
+            )
+
+        model_input = x.to(self.dtype, copy=True)
+        is_differentiable: bool | None = is_recording or None
+        entry = model_input.grad_fn
+        try:
+            output = self._transform(self.run_model(model_input, kwargs), x)
+        except RuntimeError as error:
+            if not (is_recording and is_gradient_refusal(error)):
+                raise
+            with torch.no_grad():
+                output, is_differentiable = run_copy(x), False
+        if self.scope is not None:
+            self.scope.check_state()
+        output_format = self.spec.output or self._detect_format(output, run_copy, x)
+        item_index = output_format.item_index
+        if is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.
+            is_raw = self.kind == "raw"
+            tensors = (
+                pytree.tree_leaves(output)
+                if is_raw
+                else [outputs.select_item(output, self.kind, item_index)]
+            )
+            is_differentiable = has_gradient(tensors, entry)
+        self.spec = replace(self.spec, output=output_format, is_differentiable=is_differentiable)
+        if output_format.activation != "none":
+            return self(x, kwargs)
+        return outputs.read_scores(output, self.kind, item_index, x.shape[0])
+
+    def _detect_format(
+        self, output: Any, run_copy: Callable[[Tensor], Any], x: Tensor
+    ) -> OutputFormat:
+        kind, sample_count, item_index, candidates = self.kind, x.shape[0], 0, []
+        if kind in ("raw", "features"):
+            return OutputFormat()
+        if outputs.is_sequence_output(output, kind):
+            candidates = find_candidates(output, kind, sample_count)
+            item_index = select_item_index(partial(run_copy, x), output, candidates)
+
+        def extract_scores(value: Any) -> Tensor:
+            return outputs.reshape_scores(
+                outputs.select_item(value, kind, item_index), kind, sample_count
+            )
+
+        scores = extract_scores(output)
+        output_format = OutputFormat(item_index, len(candidates) > 1, "none", scores.shape[1])
+        is_binary = outputs.is_binary_output(scores, kind)
+        if self.output == "probabilities":
+            validate_probabilities(scores)
+        elif self.output == "logits" or is_evidently_logits(scores, is_binary):
+            return output_format
+        activation, orientation = detect_activation(
+            scores, is_binary, lambda inputs: extract_scores(run_copy(inputs)), x
+        )
+        if self.output == "probabilities":
+            activation = "probability"
+        elif activation is None and not callable(self.output):
+            raise ValueError(
+                "The model's output could be a logit or a probability on every input tried: pass "
+                'output="probabilities" (threshold 0.5) or output="logits" (threshold 0)'
+            )
+        return output_format._replace(activation=activation or "none", orientation=orientation)

@@ -1,52 +1,25 @@
 """Decides whether scores are logits, probabilities or log-probabilities.
 
 A value outside 0..1 proves that they are not probabilities. Values inside prove nothing, so the
-decision then rests on how they were computed, or on fixed probe inputs, and never on the batch.
+model is then driven to its extremes, and the decision never rests on the batch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from .head import skip_copies
-from .outputs import Activation
-from .probabilities import evaluate_head
-from .tracing import AFFINE_LAYERS, COPIES, PRODUCTS, RESHAPES, SELECTIONS, Node
+from .head import HeadRecorder
+from .spec import Activation
 
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
-_PROBE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
-_AFFINE_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward")
-_VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "SelectBackward", "ToCopyBackward")
-_UNBOUNDED_OPERATIONS = (
-    AFFINE_LAYERS
-    | PRODUCTS
-    | COPIES
-    | RESHAPES
-    | SELECTIONS
-    | {"add", "sub", "rsub", "mul", "div", "neg", "sum", "mean", "cat", "stack"}
-    | {
-        "adaptive_avg_pool2d",
-        "avg_pool2d",
-        "batch_norm",
-        "layer_norm",
-        "input",
-        "leaf",
-        "parameter",
-    }
-)
-_SQUASHING_OPERATIONS = {
-    "sigmoid",
-    "softmax",
-    "hardsigmoid",
-    "clamp",
-    "erf",
-    "ndtr",
-    "softsign",
-    "tanh",
-    "atan",
-}
+_EXTREME_OUTPUT = 30.0
+_NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
+_VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
+_LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
 
 
 def _get_range(scores: Tensor) -> tuple[float, float]:
@@ -57,70 +30,69 @@ def _get_range(scores: Tensor) -> tuple[float, float]:
     return minimum, high.item()
 
 
-def _is_unit_range(low: float, high: float) -> bool:
-    return low >= -_TOLERANCE and high <= 1 + _TOLERANCE
+def _may_be_probabilities(low: float, high: float) -> bool:
+    """Or their logarithms."""
+    return high <= _TOLERANCE or (low >= -_TOLERANCE and high <= 1 + _TOLERANCE)
 
 
-def is_evidently_logits(scores: Tensor) -> bool:
+def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     """The test that needs no further pass."""
-    if not scores.numel():
-        return True
     node = scores.grad_fn
     while node is not None and node.name().startswith(_VIEW_GRAD_NODES):
         node = node.next_functions[0][0]
-    if node is not None and node.name().startswith(_AFFINE_GRAD_NODES):
+    if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 2 if is_binary else 3]):
         return True
+    return not scores.numel() or not _may_be_probabilities(*_get_range(scores))
+
+
+def validate_probabilities(scores: Tensor) -> None:
+    outside = scores.detach()[(scores < -_TOLERANCE) | (scores > 1 + _TOLERANCE)]
+    if outside.numel():
+        raise ValueError(
+            f'output="probabilities" requires values in 0..1, got {outside[0].item():.3g}: '
+            'pass output="logits" or leave it out'
+        )
+
+
+@torch.no_grad()
+def detect_activation(
+    scores: Tensor, is_binary: bool, compute_scores: Callable[[Tensor], Tensor], x: Tensor
+) -> tuple[Activation | None, int]:
+    """The activation behind `scores`, which `compute_scores` gave for `x`, or None if it cannot be
+    told; and the head's orientation. A logit that stayed in 0..1 would never change class."""
     low, high = _get_range(scores)
-    return high > _TOLERANCE and not _is_unit_range(low, high)
+    is_log = high <= _TOLERANCE
+    totals = (scores.exp() if is_log else scores).sum(1).nan_to_num(1.0)
+    is_distribution = not is_binary and bool((totals - 1).abs().max() < _TOLERANCE)
+    if is_distribution and scores.shape[1] > 2:
+        return "log_probability" if is_log else "probability", 1
+    extremes = []
+    for fill in (-_EXTREME_OUTPUT, _EXTREME_OUTPUT):
+        with HeadRecorder(scores.shape[1], fill) as recorder:
+            extremes.append(compute_scores(x))
+    orientation = -1 if (extremes[1] < extremes[0])[:, -1].any() else 1
+    if is_distribution:
+        return "log_probability" if is_log else "probability", orientation
+    reach = 0.0 if recorder.activation else 0.4  # How far past 0.5 the scores must go, both ways.
+    noise_scores = _iterate_noise_scores(compute_scores, x) if is_binary else ()
+    for probe in chain([torch.cat(extremes)], noise_scores):
+        if (values := probe[~probe.isnan()]).numel():
+            low, high = min(low, values.min().item()), max(high, values.max().item())
+        if not _may_be_probabilities(low, high):
+            return "none", orientation
+        is_log = low < -_TOLERANCE
+        lowest, highest = (math.exp(low), math.exp(high)) if is_log else (low, high)
+        if lowest < 0.5 - reach and highest > 0.5 + reach and (is_binary or not is_log):
+            return "log_probability" if is_log else "probability", orientation
+    return None if is_binary else "none", orientation  # With classes, the prediction is the same.
 
 
-def _probe_range(run_model: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float, float]:
-    """The range of the scores on noise of growing amplitude, up to the first value outside 0..1."""
+def _iterate_noise_scores(
+    compute_scores: Callable[[Tensor], Tensor], x: Tensor
+) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(0)
-    low, high = math.inf, -math.inf
-    for scale in _PROBE_SCALES:
+    for scale in _NOISE_SCALES:
         if scale > 0:
             noise = torch.rand(x.shape, generator=generator, device="cpu").to(x)
-        try:
-            scores = run_model(noise if scale == 1 else (noise - 0.5) * scale)
-        except Exception:  # The model may validate the range of its input.
-            continue
-        finite = scores[scores.isfinite()]
-        if finite.numel():
-            low, high = min(low, finite.min().item()), max(high, finite.max().item())
-        if low <= high and not _is_unit_range(low, high):
-            break
-    return low, high
-
-
-def detect_activation(
-    scores: Tensor,
-    node: Node,
-    is_binary: bool,
-    run_model: Callable[[Tensor], Tensor],
-    x: Tensor,
-) -> Activation | None:
-    """None if logits and probabilities cannot be told apart. `node` is the trace of `scores`, and
-    `run_model` gives the scores for inputs with the shape of `x`."""
-    low, high = _get_range(scores)
-    if high <= _TOLERANCE and (is_binary or skip_copies(node).name != "log_softmax"):
-        value = evaluate_head(node, is_log=True)
-        if value and _is_unit_range(value.low, value.high if is_binary else 1):
-            return "log_probability"
-    if not _is_unit_range(low, high):
-        return "none"
-    value = evaluate_head(node, is_log=False)
-    if value and math.isfinite(value.high) and _is_unit_range(value.low, value.high):
-        return "probability"
-    names = {item.name for item in node.iterate_ancestors(lambda item: item.name in AFFINE_LAYERS)}
-    if names <= _UNBOUNDED_OPERATIONS and names & (AFFINE_LAYERS | PRODUCTS):
-        return "none"
-    if not is_binary:  # Either reading gives the same predictions.
-        errors = (scores.sum(1) - 1).abs().nan_to_num(0.0)
-        return "probability" if errors.max() < _TOLERANCE else "none"
-    probe_low, probe_high = _probe_range(run_model, x)
-    low, high = min(low, probe_low), max(high, probe_high)
-    if not _is_unit_range(low, high):
-        return "none"
-    is_squashed = names & _SQUASHING_OPERATIONS and not names & PRODUCTS
-    return "probability" if is_squashed or (low < 0.1 and high > 0.9) else None
+        with suppress(ValueError, AssertionError, RuntimeError):  # It may check its input's range.
+            yield compute_scores(noise if scale == 1 else (noise - 0.5) * scale)

@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from .._native import private_api
 from .inventory import ModelInventory
-from .tracing import TensorTable, get_operation_name, iterate_tensors
+from .operations import TensorTable, get_operation_name, iterate_tensors
+from .spec import Obstacle
 
 COMPARISONS = frozenset(
     {"eq", "ne", "ge", "gt", "le", "lt", "greater", "greater_equal", "less", "less_equal"}
@@ -21,13 +22,6 @@ REMAINDERS = frozenset({"remainder", "mod", "fmod", "frac"})  # x - x % step is 
 _HOST_TRANSFERS = frozenset({"numpy", "array", "tolist", "dlpack"})
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _METADATA_ONLY = frozenset({"type_as", "to", "view_as", "expand_as", "reshape_as"})
-
-
-class Obstacle(NamedTuple):
-    """An operation through which no useful gradient passes."""
-
-    name: str
-    is_flat: bool  # Otherwise it is outside autograd.
 
 
 class Dependence(NamedTuple):
@@ -116,7 +110,7 @@ class DependenceTracker(TorchFunctionMode):
         obstacles = frozenset[Obstacle]().union(*(d.obstacles for _, d in inputs))
         for tensor, dependence in inputs if is_recording else ():
             cause = dependence.disconnected_by
-            # One detached number is a stabiliser, such as the maximum in a softmax.
+            # One detached number is a stabilizer, such as the maximum in a softmax.
             if cause and (cause.is_flat or tensor.numel() > len(self.x)):
                 obstacles |= {cause}
         if inputs and is_recording and is_flat_operation(name, kwargs):
@@ -146,7 +140,7 @@ class DependenceTracker(TorchFunctionMode):
             return
         source = dependence.source if dependence.disconnected_by else tensor
         if self._host_dependence is None:
-            self._constant_ids = set(map(id, self._inventory.get_fingerprint_objects()))
+            self._constant_ids = set(map(id, self._inventory.attribute_values))
             self._constant_ids.update(map(id, self._inventory.tensors))
         else:  # With several transfers, it is unknown which one a new tensor comes from.
             source = None

@@ -6,27 +6,18 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def _to_module(model: Callable[..., Any]) -> nn.Module:
-    """`ModelInventory` follows an attribute named `function` to the modules that it uses."""
-    if isinstance(model, nn.Module):
-        return model
-    holder = nn.Module()
-    vars(holder)["function"] = model
-    return holder
-
-
 class ModelEnsemble(nn.Module):
-    """`readers[i](x, model_kwargs)` runs `models[i]` and returns its logits or features."""
+    """`readers[i](x, **model_kwargs)` runs `models[i]` and returns its logits or features."""
 
     def __init__(self, models: Sequence[Any], readers: Sequence[Callable[..., Any]]) -> None:
         super().__init__()
         if not models:
             raise ValueError("model is an empty list: pass at least one model")
-        self.members = nn.ModuleList(map(_to_module, models))
+        self.members = nn.ModuleList(model for model in models if isinstance(model, nn.Module))
         self.readers = list(readers)
 
     def forward(self, x: Tensor, **model_kwargs: Any) -> Tensor:
-        outputs = [read(x, model_kwargs or None) for read in self.readers]
+        outputs = [read(x, **model_kwargs) for read in self.readers]
         shapes = [tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in outputs]
         if len(set(shapes)) > 1 or not isinstance(outputs[0], Tensor):
             raise ValueError(

@@ -8,23 +8,23 @@ from torch import Tensor
 from .inventory import ModelInventory
 
 
-def has_gradient(outputs: Iterable[Any], target: Any, is_exhaustive: bool) -> bool:
-    """Whether the autograd graph leads from any of `outputs` to the node `target`. With
-    `is_exhaustive`, also that no path to it has a node whose backward raises, as for //."""
+def has_gradient(outputs: Iterable[Any], target: Any) -> bool:
+    """Whether the autograd graph leads from any of `outputs` to the node `target`, and no path to
+    it has a node whose backward raises, as for //."""
     stack = [(output.grad_fn, False) for output in outputs if isinstance(output, Tensor)]
     visited, is_reached = set(), False
     while stack:
         node, raises = entry = stack.pop()
         if node is target:
-            if raises or not is_exhaustive:
-                return not raises
+            if raises:
+                return False
             is_reached = True
         elif node is not None and entry not in visited:
             visited.add(entry)
             name = node.name()
-            if "WarnNotImplemented" not in name:  # A quantised operator's node passes nothing on.
+            if "WarnNotImplemented" not in name:  # A quantized operator's node passes nothing on.
                 raises = raises or name.endswith("NotImplemented")
-                stack += [(parent, raises) for parent, _ in reversed(node.next_functions)]
+                stack += [(parent, raises) for parent, _ in node.next_functions]
     return is_reached
 
 
@@ -37,7 +37,7 @@ def is_gradient_refusal(error: Exception) -> bool:
 def describe_missing_gradient(inventory: ModelInventory) -> str:
     if inventory.is_quantized():
         return (
-            "The model is quantised, and its integer layers have no gradient. Use "
+            "The model is quantized, and its integer layers have no gradient. Use "
             'method="square" or evaluate(), which need none, or attack the float model.'
         )
     return (

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .head import skip_copies
+from .operations import AFFINE_LAYERS, TensorTable, get_operation_name, iterate_tensors
 from .outputs import has_score_shape
-from .tracing import AFFINE_LAYERS, PRODUCTS, DataflowTrace, Node
 
+_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "einsum", "tensordot", "cdist"}
 _MAX_CHANCE = 1e-3  # Labels fit an item if guessing would match as many less often than this.
 _MIN_AUXILIARY_COUNT = 8  # An auxiliary head can beat the main one on a few samples.
 
@@ -27,48 +30,44 @@ def find_candidates(items: Sequence[Any], kind: str, sample_count: int) -> list[
     ]
 
 
-def _is_classifier_of(source: Node, result: Node, sample_count: int) -> bool:
-    """Whether `result` is computed from `source` as logits are from features. A softmax, a
-    confidence or a top-k of `source` only summarises it."""
-    source = skip_copies(source)
-    ancestors = list(result.iterate_ancestors(lambda node: node is source))
-    children: dict[Node, list[Node]] = {}
-    for node in ancestors:
-        for parent in node.parents if node is not source else ():
-            children.setdefault(parent, []).append(node)
-    path, stack = set(), [source]
-    while stack:
-        unvisited = [child for child in children.get(stack.pop(), ()) if child not in path]
-        path.update(unvisited)
-        stack += unvisited
-    names = {node.name for node in path}
-    if names & (AFFINE_LAYERS | PRODUCTS):
-        return True
-    is_summary = result.shape.numel() in (sample_count, source.shape.numel()) or "topk" in names
-    has_weights = any(parent.name == "parameter" for node in path for parent in node.parents)
-    return bool(path) and (has_weights or not is_summary)
+class _LayerTracker(TorchFunctionMode):
+    """Gives each tensor the layers that it is computed through, as the bits of an integer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table: TensorTable[int] = TensorTable()
+        self._next_bit = 1
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, is_in_place = get_operation_name(func, kwargs)
+        operands = list(iterate_tensors((*args, *kwargs.values())))
+        layers = reduce(or_, (self.table.get(tensor) or 0 for tensor in operands), 0)
+        has_weight = any(isinstance(tensor, nn.Parameter) and tensor.dim() for tensor in operands)
+        if name in AFFINE_LAYERS or name in _PRODUCTS or has_weight:
+            layers, self._next_bit = layers | self._next_bit, self._next_bit * 2
+        result = func(*args, **kwargs)
+        for tensor in iterate_tensors([args[:1] if is_in_place else result]):
+            self.table.set(tensor, layers)
+        return result
 
 
 def select_item_index(
-    run_model: Callable[[], Sequence[Any]],
-    items: Sequence[Any],
-    candidates: list[int],
-    sample_count: int,
+    run_model: Callable[[], Sequence[Any]], items: Sequence[Any], candidates: list[int]
 ) -> int:
-    """The first item from which no candidate is computed. A leading loss or None is skipped."""
+    """The first item from which no candidate is computed through a further layer, as logits are
+    from features. A leading loss or None is skipped."""
     indices = [i for i, item in enumerate(items) if isinstance(item, Tensor) and item.dim()]
     if not candidates or candidates == indices[:1]:
         return candidates[0] if candidates else 0
-    with torch.no_grad():
-        _, traced = DataflowTrace(head_only=False).run(
-            run_model, lambda out: [out[i] for i in indices]
-        )
-    nodes = dict(zip(indices, traced, strict=True))
-    for index in indices:
-        others = (nodes[other] for other in candidates if other != index)
-        if not any(_is_classifier_of(nodes[index], other, sample_count) for other in others):
-            return index
-    return candidates[0]
+    with torch.no_grad(), _LayerTracker() as tracker:
+        items = run_model()
+    layers = {index: tracker.table.get(items[index]) or 0 for index in indices}
+    return next(
+        index
+        for index, own in layers.items()
+        if not any(own != layers[other] == own | layers[other] for other in candidates)
+    )
 
 
 def check_labels_fit(scores: dict[int, Tensor], item_index: int, labels: Tensor) -> bool:

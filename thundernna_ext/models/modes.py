@@ -1,124 +1,127 @@
-"""The modes and global flags under which a model is attacked."""
+"""Switches modules to eval mode and back, while other threads may be doing the same."""
 
-import threading
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import functools
+import inspect
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._native import private_api
-from .buffers import BufferGuard
-from .inventory import ModelInventory
-from .shared_state import acquire_state, release_state
-from .training_flags import acquire_eval_mode
+from .inventory import is_stock_type
+from .shared_state import LOCK, Restore, acquire_state
+
+_switches: dict[int, "_Switch"] = {}  # By the id of each module that some call has switched.
 
 
-class _ThreadState(threading.local):
-    scope_depth = 0
+@functools.lru_cache(maxsize=1024)
+def _overrides_mode_methods(cls: Any) -> bool:
+    """False too for a `train` or an `eval` of another meaning, such as one that starts training."""
+    if cls.train is nn.Module.train and cls.eval is nn.Module.eval:
+        return False
+    arguments = list(inspect.signature(cls.train).parameters.values())[1:2]
+    takes_mode = any(each.name == "mode" or each.default is True for each in arguments)
+    return takes_mode and len(inspect.signature(cls.eval).parameters) == 1
 
 
-_thread_state = _ThreadState()
+def _set_training_flag(module: nn.Module, training: bool) -> None:
+    attributes = vars(module)  # Module.train() recurses, and Module.__setattr__ is slow.
+    if "training" in attributes:
+        attributes["training"] = training
+    else:  # TorchScript keeps the flag in C++.
+        module.training = training
 
 
-def is_autocast_enabled(device: torch.device) -> bool:
-    name = device.type
-    is_available = name in ("cpu", "cuda") or torch.amp.is_autocast_available(name)
-    return is_available and torch.is_autocast_enabled(name)
+class _Switch:
+    """An overridden `train()` is called in both directions, since it may maintain a cache. Its side
+    effects on flags and on its own parameters, such as merging an adapter, are then reverted."""
 
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.ids = set(map(id, modules))
+        reached = [module for module in modules if _overrides_mode_methods(type(module))]  # type: ignore[arg-type]
+        private_api.extend_with_descendants_(reached, set(map(id, reached)))
+        self.flags = [(module, module.training) for module in (*modules, *reached)]
+        self.overriding = [(m, m.training) for m in reached if _overrides_mode_methods(type(m))]  # type: ignore[arg-type]
+        parameters = private_api.get_own_tensors(reached)[0]
+        self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
+        custom = [module for module, _ in self.overriding if not is_stock_type(type(module))]  # type: ignore[arg-type]
+        parameters = private_api.get_own_tensors(custom)[0]
+        self.values = [(tensor, tensor.detach().clone()) for tensor in parameters]
 
-def _bypass_reentrant_checkpoints() -> Any:
-    """A reentrant checkpoint gives an input gradient only along with weight gradients."""
-    return private_api.bypass_reentrant_checkpoints(lambda: _thread_state.scope_depth > 0)
-
-
-def _disable_cudnn() -> bool:
-    was_enabled = torch.backends.cudnn.enabled
-    private_api.set_cudnn_enabled(False)
-    return was_enabled
-
-
-class EvalScope:
-    """Eval mode with gradients on and autocast off, whatever the caller's modes are. On exit, every
-    mode, flag and buffer is as before. Overlapping scopes are reference-counted."""
-
-    def __init__(self, inventory: ModelInventory, device: torch.device) -> None:
-        self._inventory, self._device = inventory, device
-        self._contexts: list[AbstractContextManager[Any]] = []
-        self._held_keys: list[Hashable] = []
-        self._guard: BufferGuard | None = None
-
-    def __enter__(self) -> None:
-        inventory = self._inventory
-        _thread_state.scope_depth += 1
+    def apply(self) -> Restore:
+        _switches.update(dict.fromkeys(self.ids, self))
         try:
-            if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
-                self._enter_context(torch.inference_mode(False))  # This also enables gradients.
-            if is_autocast_enabled(self._device):
-                self._enter_context(torch.autocast(self._device.type, enabled=False))
-            acquire_eval_mode(inventory.modules, self._held_keys)
-            if not inventory.is_builtin:
-                restore = private_api.restore_reentrant_checkpoints
-                self._acquire("checkpoint", _bypass_reentrant_checkpoints, restore)
-            if self._device.type == "cuda" and inventory.has_module_type(nn.RNNBase):
-                # cuDNN refuses to backpropagate through a recurrent layer in eval mode.
-                self._acquire("cudnn", _disable_cudnn, private_api.set_cudnn_enabled)
-            if inventory.buffers:
-                key = tuple(map(id, inventory.buffers))
-                self._guard = self._acquire(key, lambda: BufferGuard(inventory), None)
+            for module, _ in self.overriding:  # Parents come before their children.
+                if module.training and id(module) in self.ids:
+                    module.eval()
         except BaseException:
-            self._release()
+            self.restore()
             raise
+        for module, training in self.flags:
+            _set_training_flag(module, training and id(module) not in self.ids)
+        return self.restore
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def restore(self) -> None:
+        for module_id in self.ids:
+            del _switches[module_id]
         try:
-            if error_type is None:
-                self.check_buffers()
-            elif self._guard:
-                self._guard.restore_buffers()
+            for module, training in self.overriding:
+                if module.training != training:
+                    module.train(training)
         finally:
-            self._release()
-
-    def check_buffers(self) -> None:
-        if self._guard:
-            self._guard.check_buffers()
-
-    def _enter_context(self, context: AbstractContextManager[Any]) -> None:
-        context.__enter__()
-        self._contexts.append(context)
-
-    def _acquire(self, key: Hashable, apply: Any, restore: Any) -> Any:
-        value = acquire_state(key, apply, restore)
-        self._held_keys.append(key)
-        return value
-
-    def _release(self) -> None:
-        self._guard = None
-        _thread_state.scope_depth -= 1
-        try:
-            while self._held_keys:
-                release_state(self._held_keys.pop())
-        finally:
-            while self._contexts:
-                self._contexts.pop().__exit__(None, None, None)
+            for module, training in self.flags:
+                _set_training_flag(module, training)
+            for tensor, requires_grad in self.requires_grad:
+                tensor.requires_grad = requires_grad
+            for tensor, value in self.values:
+                tensor.data.copy_(value)
 
 
-def _swap_attention_flags(flags: dict[str, bool]) -> dict[str, bool]:
-    """`sdpa_kernel` does the same, but cannot be exited from another thread."""
-    previous = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in flags}
-    for name, enabled in flags.items():
-        getattr(torch.backends.cuda, f"enable_{name}_sdp")(enabled)
-    return previous
+class EvalMode:
+    """One call's switches. A module in eval mode keeps the modes that its user gave its layers,
+    unless `is_forced`. The functions that undo the switches are appended to `restores`."""
 
+    def __init__(self, is_forced: bool, restores: list[Restore]) -> None:
+        self._is_forced, self._restores = is_forced, restores
+        self._pending: dict[int, nn.Module] = {}
+        self._parents: dict[int, nn.Module] = {}
 
-@contextmanager
-def use_math_attention() -> Iterator[None]:
-    """Selects the attention backend that has a second derivative. The flags are process-wide, so
-    the last of any overlapping callers restores them."""
-    flags = {"math": True, "flash": False, "mem_efficient": False, "cudnn": False}
-    acquire_state("attention", lambda: _swap_attention_flags(flags), _swap_attention_flags)
-    try:
-        yield
-    finally:
-        release_state("attention")
+    def add_tree(self, tree: list[nn.Module]) -> list[int]:
+        """Finds the modules to switch before they run, and returns the ids of those that stay in
+        train mode. The root comes first in `tree`."""
+        root, modules = tree[0], tree[:1]
+        with LOCK:
+            for module in modules:
+                if module.training or id(module) in _switches:
+                    self._pending[id(module)] = module
+                elif not self._is_forced:
+                    continue
+                for child in private_api.get_children(module):
+                    if id(child) not in self._parents and child is not root:
+                        self._parents[id(child)] = module
+                        modules.append(child)
+            return [id(m) for m in tree if m.training and id(m) not in self._pending]
+
+    def switch_all(self) -> None:
+        self._switch(list(self._pending.values()))
+
+    def switch_for_call(self, module: nn.Module) -> None:
+        """Also switches what can run without a call of its own: the module's ancestors, through
+        another method, and its leaves, through `forward`."""
+        if not self._pending:
+            return
+        parent = self._parents.pop(id(module), None)
+        if parent is not None:
+            self.switch_for_call(parent)
+        if _overrides_mode_methods(type(module)):  # type: ignore[arg-type]
+            return self._switch(module.modules())
+        children = private_api.get_children(module)
+        return self._switch([module, *(c for c in children if not private_api.get_children(c))])
+
+    def _switch(self, modules: Iterable[nn.Module]) -> None:
+        modules = [module for module in modules if self._pending.pop(id(module), None) is not None]
+        with LOCK:
+            switches = {_switches[id(module)] for module in modules if id(module) in _switches}
+            remaining = [module for module in modules if id(module) not in _switches]
+            for switch in [*switches, _Switch(remaining)] if remaining else switches:
+                self._restores.append(acquire_state(switch, switch.apply))

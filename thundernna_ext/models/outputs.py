@@ -1,15 +1,14 @@
 """Extracts the scores from whatever structure a model returns."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .._native.private_api import pytree
-
-OUTPUT_KINDS = ("logits", "multilabel", "dense", "features", "raw")
-Activation = Literal["none", "probability", "log_probability"]
 
 _FIELD_NAMES = {
     "logits": ("logits",),
@@ -25,13 +24,17 @@ _EXPECTED_SHAPES = {
 }
 
 
-class OutputSpec(NamedTuple):
-    """How to read a model's output: the result of calibration."""
+def convert_arrays(output: Any, device: torch.device) -> Any:
+    """`output` with its numpy arrays as tensors."""
+    if isinstance(output, Tensor) or not any(
+        isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(output)
+    ):
+        return output
 
-    item_index: int = 0  # Into a tuple or list.
-    activation: Activation = "none"
-    is_differentiable: bool | None = None  # None until a pass runs with gradients.
-    has_alternatives: bool = False  # Another item of the tuple has the shape of logits.
+    def convert_array(array: np.ndarray) -> Any:
+        return torch.from_numpy(array.copy()).to(device) if array.dtype.kind in "biuf" else array
+
+    return pytree.tree_map_only(np.ndarray, convert_array, output)
 
 
 def is_sequence_output(output: Any, kind: str) -> bool:
@@ -55,6 +58,7 @@ def select_item(output: Any, kind: str, item_index: int) -> Tensor:
             item = next(iter(output.values()))
         elif item is None and isinstance(output, tuple | list) and output:
             item = output[item_index]
+        item = torch.tensor(item) if isinstance(item, np.ndarray) else item
     if not isinstance(item, Tensor) or not item.is_floating_point():
         actual = item.dtype if isinstance(item, Tensor) else type(output).__name__
         raise TypeError(
@@ -110,3 +114,12 @@ def expand_single_logit(logits: Tensor, kind: str) -> Tensor:
     if kind in ("logits", "dense") and logits.shape[1] == 1:
         return functional.pad(logits, (0, 0) * (logits.dim() - 2) + (1, 0))
     return logits
+
+
+def read_scores(output: Any, kind: str, item_index: int, sample_count: int) -> Any:
+    """What `kind` requires of an output that has no activation to undo."""
+    if kind == "raw":
+        validate_raw_output(output, sample_count)
+        return output
+    scores = reshape_scores(select_item(output, kind, item_index), kind, sample_count)
+    return expand_single_logit(scores, kind)

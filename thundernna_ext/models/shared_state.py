@@ -1,52 +1,31 @@
 """Reference counts for changes to state that concurrent calls share."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 # Reentrant, because an overridden train() runs under it and may itself start an attack.
 LOCK = threading.RLock()
+Restore = Callable[[], Any]
+
+_holder_counts: Counter[Hashable] = Counter()
+_restores: dict[Hashable, Restore] = {}
 
 
-@dataclass(slots=True)
-class _Entry:
-    value: Any
-    restore: Callable[[Any], object] | None
-    reference_count: int = 0
+def acquire_state(key: Hashable, apply: Callable[[], Restore]) -> Restore:
+    """The first holder of `key` calls `apply`, and the last one calls the function that `apply`
+    returned. Returns the function that releases this hold."""
 
+    def release_state() -> None:
+        with LOCK:
+            _holder_counts[key] -= 1
+            if not _holder_counts[key]:
+                del _holder_counts[key]
+                _restores.pop(key)()
 
-_entries: dict[Hashable, _Entry] = {}
-
-
-def acquire_state[T](
-    key: Hashable, apply: Callable[[], T], restore: Callable[[T], object] | None = None
-) -> T:
-    """The first holder of `key` calls `apply`; the last to release it passes the result to
-    `restore`. Every holder gets that result."""
     with LOCK:
-        entry = _entries.get(key)
-        if entry is None:
-            entry = _entries[key] = _Entry(apply(), restore)
-        entry.reference_count += 1
-        return entry.value
-
-
-def retain_state(key: Hashable) -> None:
-    """Adds a holder to a key that is already held."""
-    with LOCK:
-        _entries[key].reference_count += 1
-
-
-def release_state(key: Hashable) -> None:
-    with LOCK:
-        entry = _entries[key]
-        entry.reference_count -= 1
-        if not entry.reference_count:
-            del _entries[key]
-            if entry.restore:
-                entry.restore(entry.value)
-
-
-def get_held_keys() -> list[Hashable]:
-    return list(_entries)
+        if key not in _restores:
+            _restores[key] = apply()
+        _holder_counts[key] += 1
+    return release_state

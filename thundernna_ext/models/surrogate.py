@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import private_api
+from .._native.private_api import pytree
 from .bpda import substitute_gradient
 from .dependence import REMAINDERS, Dependence, DependenceTracker, is_flat_operation
 from .inventory import ModelInventory
-from .tracing import AFFINE_LAYERS, COPIES, iterate_tensors
+from .operations import AFFINE_LAYERS, COPIES, iterate_tensors
 
 _LEVEL_SCALES = (1.0, 255.0, 1 / 255)
 
@@ -91,7 +91,7 @@ class _SurrogateMode(DependenceTracker):
         return value
 
     def reconnect_output(self, output: Any) -> Any:
-        return private_api.map_tree(self.reconnect, output)
+        return pytree.tree_map(self.reconnect, output)
 
 
 class SurrogateModel:

@@ -15,6 +15,7 @@ from ..core.options import AttackOptions
 from ..models import ModelAdapter
 from ..ops.validation import validate_amount
 from ..runtime.inputs import BatchArguments, validate_inputs
+from ..runtime.probing import probe_spec
 from ..runtime.strategies import get_strategy
 from . import gradient_methods
 from .apgd_l1 import run_apgd_l1
@@ -52,7 +53,7 @@ def attack(model: Any, images: Tensor, labels: Any = None, *, eps: Any, **option
     seed = parsed.seed
     if seed is None and (parsed.random_start or parsed.method in ("square", "transfer")):
         seed = int(torch.randint(2**62, ()))
-    with adapter.enter_eval_mode():
+    with adapter.open_scope():
         batch = _create_batch(adapter, storage, images, labels)
         result, size = batch.images.clone(), parsed.batch_size or max(len(images), 1)
         for start in range(0, len(images) if batch.eps.any() else 0, size):
@@ -99,6 +100,7 @@ def _create_batch(
     samples = inputs.samples
     classes = torch.empty(0) if samples.labels is None else samples.labels
     if len(images):
+        probe_spec(model, codec, samples, 0, False)
         parts = samples.images.split(options.batch_size or len(images))
         logits = torch.cat([_compute_logits(model, storage, part) for part in parts])
         for name, values in inputs.unchecked_labels.items():

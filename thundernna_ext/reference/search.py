@@ -155,7 +155,7 @@ class Search:
         return logits, self.criterion.compute_loss(logits, batch.classes, batch.target_classes)
 
     def _differentiate(self, loss: Tensor, point: Tensor, create_graph: bool = False) -> Tensor:
-        if self.model.is_differentiable is False:
+        if self.model.spec.is_differentiable is False:
             raise RuntimeError(self.model.describe_missing_gradient())
         return torch.autograd.grad(loss.sum(), point, create_graph=create_graph)[0]
 

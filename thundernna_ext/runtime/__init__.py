@@ -1,5 +1,5 @@
 """Runs methods on engines.
 
-The path of an image: `inputs` (validated) -> `call` (pooled) -> a suite or `rounds` (restarts and
-targets) -> `stage` -> `scheduler` (slots) -> an executor (iterations) -> `verification`.
+The path of an image: `inputs` (validated) -> `call` (pooled) -> a strategy (`single_method` or a
+suite) -> `stage` (slots) -> an executor (iterations) -> `verification`.
 """

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.batch import ModelKwargs, concatenate, move_to_device
+from ..core.batch import concatenate, move_to_device
 from ..core.codec import InputCodec, validate_images
-from ..core.objectives import OBJECTIVES
+from ..core.errors import StaleSpecError, logger
+from ..core.model_kwargs import ModelKwargs
 from ..core.options import AttackOptions
 from ..core.state import Samples
 from ..engines.selection import EngineSelector
-from ..models import ModelAdapter
+from ..models import ModelAdapter, ModelSession
 from ..ops.broadcast import copy_where_
 from .context import AttackContext
 from .cuda_graphs import GraphSession
@@ -23,12 +24,13 @@ from .diagnosis import Diagnosis, warn_caller
 from .inputs import BatchArguments, ValidatedInputs, validate_inputs
 from .kernel_check import check_kernels
 from .outcome import Outcome
-from .output_checks import validate_output_item
-from .rounds import verify_outcome_
+from .probing import assume_spec, probe_spec, store_spec, validate_output_item
+from .single_method import verify_outcome_
 from .strategies import Strategy, get_strategy
 from .verification import Verifier
 
 DEFAULT_EOT_SAMPLES = 20
+_MAX_REPEAT_COUNT = 10  # Repeated passes miss a fair coin in the model once in 2000 calls.
 # When samples finish at different times, this many input elements wait behind the slots.
 _POOL_ELEMENT_COUNT = {"cpu": 2**23, "cuda": 2**28}
 
@@ -45,39 +47,53 @@ class CallResult:
 
 @contextmanager
 def open_context(
-    model: Callable[..., Any],
+    model: Any,
     options: AttackOptions,
     images: Tensor,
     arguments: BatchArguments,
     strategy: Strategy,
     has_verdicts: bool = True,
     is_training: bool = False,
+    may_assume_spec: bool = False,
 ) -> Iterator[tuple[AttackContext, ValidatedInputs]]:
-    """Validates the call and selects its engine. Inside, the model is in eval mode."""
+    """Validates the call, tests the model and selects an engine. Inside, it is in eval mode."""
     validate_images(images, options)
-    objective_type = OBJECTIVES[options.task]
-    adapter = ModelAdapter(model, images, options.output, objective_type.output_kind)
+    adapter = ModelAdapter(model, images, options.output, options.objective_type.output_kind)
     targeted = arguments.targets is not None or options.targets is not None
     strategy.validate_call(options, targeted)
-    objective = objective_type(options.loss, targeted, options.is_adversarial)
-    with adapter.enter_eval_mode():
+    objective = options.objective_type(options.loss, targeted, options.is_adversarial)
+    with adapter.open_scope(is_training, compiles=options.engine == "compile"):
         if adapter.device.type == "cuda":
-            methods, run = strategy.get_method_names(options), partial(_run_briefly, options.norm)
+            methods, run = (
+                strategy.get_method_names(options),
+                partial(_run_smoke_test, options.norm),
+            )
             check_kernels(adapter.device, options.norm, methods, run)
         codec = InputCodec(images, options, adapter.device)
         inputs = validate_inputs(images, arguments, codec, objective, strategy.requires_eps)
-        engines = EngineSelector(adapter, codec, len(images))
-        if len(images):
-            pass_count = len(images) * strategy.estimate_passes(options) if inputs.max_eps else 0
-            engines.select_engine(
-                inputs.samples, pass_count, strategy.requires_autograd, has_verdicts, is_training
+        samples = inputs.samples
+        pass_count = len(images) * strategy.estimate_passes(options) if inputs.max_eps else 0
+        entry = assume_spec(adapter, codec, samples, pass_count) if may_assume_spec else None
+        if len(images) and not adapter.is_spec_assumed:
+            adapts = strategy.adapts_to_defenses
+            repeat_count = (
+                _MAX_REPEAT_COUNT if adapts else min(1 + pass_count // 100, _MAX_REPEAT_COUNT)
             )
+            probe_spec(adapter, codec, samples, 0 if is_training else repeat_count, adapts)
+            if entry is not None and not adapter.spec.unregistered_modules:
+                store_spec(adapter, codec, samples, entry)
+            else:  # The fingerprint must include the modules that the probe has found.
+                entry = None
+        engines = EngineSelector(adapter, codec, samples)
+        if pass_count and options.engine != "eager" and adapter.spec.output is not None:
+            if strategy.requires_autograd:
+                engines.report_fallback(
+                    options.engine, engines.precision, "second derivatives need eager autograd"
+                )
+            else:
+                engines.select_engine(entry, pass_count, has_verdicts, is_training)
         verifier = Verifier(engines, objective, inputs.unchecked_labels)
-        labels = inputs.unchecked_labels.get("labels")
-        verifier.pending_check = partial(validate_output_item, engines, inputs.samples, labels)
-        if adapter.is_calibrated:
-            verifier.run_pending_check()
-        verifier.is_randomized = engines.is_randomized and not is_training
+        verifier.is_randomized = adapter.spec.is_randomized and not is_training
         seed = options.seed
         if seed is None:
             seed = int(torch.randint(2**62, ())) if strategy.is_random(options) else 0
@@ -114,7 +130,7 @@ def load_samples(context: AttackContext, samples: Samples) -> Samples:
 
 
 def run_attack(
-    model: Callable[..., Any],
+    model: Any,
     options: AttackOptions,
     images: Tensor,
     arguments: BatchArguments,
@@ -122,67 +138,92 @@ def run_attack(
     is_training: bool = False,
     strategy: Strategy | None = None,
 ) -> CallResult:
+    """`model` is the caller's, or the session of an evaluation."""
     strategy = strategy or get_strategy(options)
-    with open_context(model, options, images, arguments, strategy, has_verdicts, is_training) as (
-        context,
-        inputs,
-    ):
-        count, pool_size = len(images), _get_pool_size(context, strategy)
-        result, parts = CallResult(images, context), []
-        diagnosis = Diagnosis()
-        for start in range(0, count, pool_size):
-            rows = slice(start, start + pool_size)
-            samples = load_samples(
-                context, inputs.samples if count <= pool_size else inputs.samples.select(rows)
-            )
-            outcome = _attack_pool(context, strategy, samples, inputs, has_verdicts)
-            masked = diagnosis.update(context, samples, outcome)
-            if start == 0:
-                is_final = count <= pool_size and samples.images is inputs.samples.images
-                result.adversarial = outcome.adversarial if is_final else torch.empty_like(images)
-            if result.adversarial is not outcome.adversarial:
-                result.adversarial[rows] = outcome.adversarial
-            if has_verdicts:
-                distance = context.codec.compute_distance(outcome.adversarial, samples.images)
-                outcome.adversarial = distance[:0]
-                parts.append((outcome, distance, masked))
-        if not count:
-            result.adversarial = inputs.samples.images.clone()
-        elif has_verdicts:
-            merged = concatenate(parts)
-            is_on_device = context.codec.device == images.device
-            result.outcome, result.distance, result.masked = (
-                merged if is_on_device else move_to_device(merged, images.device)
-            )
+    # Early stopping and restarts rest on verdicts too.
+    is_verified = has_verdicts or strategy.has_survivor_stages(options)
+    open_call = partial(
+        open_context, model, options, images, arguments, strategy, is_verified, is_training
+    )
+    try:
+        with open_call(may_assume_spec=not is_verified) as (context, inputs):
+            result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
+    except StaleSpecError as error:
+        logger.info("Probing the model, since %s", error)
+        result = None
+    if result is None:
+        with open_call(may_assume_spec=False) as (context, inputs):
+            result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
+    if result.outcome is not None and not isinstance(model, ModelSession):
+        session = context.engines.adapter.session
+        result.outcome.forward_passes = session.report_passes(result.outcome.forward_passes)
     diagnosis.warn()
     return result
 
 
-def compute_clean_output(
-    model: Callable[..., Any],
-    options: AttackOptions,
+def _attack_pools(
+    context: AttackContext,
+    strategy: Strategy,
     images: Tensor,
-    model_kwargs: Any,
-    labels: Any = None,
+    inputs: ValidatedInputs,
+    has_verdicts: bool,
+) -> tuple[CallResult, Diagnosis]:
+    count, pool_size = len(images), _get_pool_size(context, strategy)
+    result, parts, diagnosis = CallResult(images, context), [], Diagnosis()
+    for start in range(0, count, pool_size):
+        rows = slice(start, start + pool_size)
+        samples = load_samples(
+            context, inputs.samples if count <= pool_size else inputs.samples.select(rows)
+        )
+        outcome = _attack_pool(context, strategy, samples, inputs, has_verdicts)
+        masked = diagnosis.update(context, samples, outcome)
+        if start == 0:
+            is_final = count <= pool_size and samples.images is inputs.samples.images
+            result.adversarial = outcome.adversarial if is_final else torch.empty_like(images)
+        if result.adversarial is not outcome.adversarial:
+            result.adversarial[rows] = outcome.adversarial
+        if has_verdicts:
+            distance = context.codec.compute_distance(outcome.adversarial, samples.images)
+            outcome.adversarial = distance[:0]
+            parts.append((outcome, distance, masked))
+    if not count:
+        result.adversarial = inputs.samples.images.clone()
+    elif has_verdicts:
+        merged = concatenate(parts)
+        is_on_device = context.codec.device == images.device
+        result.outcome, result.distance, result.masked = (
+            merged if is_on_device else move_to_device(merged, images.device)
+        )
+    return result, diagnosis
+
+
+def compute_clean_output(
+    model: Any, options: AttackOptions, images: Tensor, model_kwargs: Any, labels: Any = None
 ) -> Any:
     """The output of the caller's own model, in one pass and chunk by chunk."""
     validate_images(images, options)
-    objective = OBJECTIVES[options.task](options.loss, False)
+    objective = options.objective_type(options.loss, False)
     adapter = ModelAdapter(model, images, options.output, objective.output_kind)
-    with adapter.enter_eval_mode():
-        engines = EngineSelector(adapter, InputCodec(images, options, adapter.device), len(images))
-        samples = Samples(images.detach(), None, images)
-        if model_kwargs := options.model_kwargs if model_kwargs is None else model_kwargs:
-            samples.model_kwargs = ModelKwargs.create(model_kwargs, len(images), adapter.device)
+    with adapter.open_scope():
+        codec, samples = (
+            InputCodec(images, options, adapter.device),
+            Samples(images.detach(), None, images),
+        )
+        model_kwargs = options.model_kwargs if model_kwargs is None else model_kwargs
+        samples.model_kwargs = ModelKwargs.create(model_kwargs, len(images), images.device)
         samples.sample_index = torch.arange(len(images), device=adapter.device)
+        if len(images):
+            is_shared = isinstance(model, ModelSession)  # Later attacks use this spec.
+            probe_spec(adapter, codec, samples, _MAX_REPEAT_COUNT * is_shared, is_shared)
+        engines = EngineSelector(adapter, codec, samples)
         output = Verifier(engines, objective, {}).compute_clean_output(samples)
         if labels is not None:
             labels = objective.prepare_labels("labels", labels, len(images))
-            validate_output_item(engines, samples, labels)
+            validate_output_item(adapter, codec, samples, labels, engines.chunk_size)
     return output if adapter.device == images.device else move_to_device(output, images.device)
 
 
-def _run_briefly(norm: str, model: Callable[..., Any], images: Tensor, method: str) -> Tensor:
+def _run_smoke_test(norm: str, model: Callable[..., Any], images: Tensor, method: str) -> Tensor:
     eps = AttackOptions(norm=norm).threat_model_type.smoke_test_eps
     settings = {"steps": 4, "seed": 0, "engine": "eager", "output": "logits"}
     options = AttackOptions.parse({"eps": eps, "norm": norm, "method": method, **settings})
@@ -217,8 +258,6 @@ def _attack_pool(
         and strategy.has_survivor_stages(context.options)
     ):
         verify_outcome_(context, samples, outcome)  # Points from different runs now share a batch.
-    if context.verifier.is_randomized:
-        outcome.forward_passes += context.verifier.take_recount_passes(samples)
     if inputs.has_zero_eps:  # A value may lie a rounding error outside the bounds.
         copy_where_(outcome.adversarial, samples.images, samples.eps == 0)
         outcome.has_signal |= samples.eps == 0

@@ -9,6 +9,7 @@ from ..core.batch import find_indices
 from ..core.codec import InputCodec
 from ..core.options import AttackOptions
 from ..engines.selection import EngineSelector
+from ..models import ModelSpec
 from .cuda_graphs import GraphSession
 from .verification import Verifier
 
@@ -27,6 +28,10 @@ class AttackContext:
     precisions: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     attack_names: list[str] = field(default_factory=list)  # `Outcome.attack_index` indexes it.
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.engines.adapter.spec
 
     def get_seed_key(self, restart: int) -> int:
         """A signed 64-bit hash of the seed and `restart`."""

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from .._native.private_api import copy_all_, pytree
+from ..core.errors import UnsupportedError, is_out_of_memory, logger
+from ..core.options import AttackOptions
 from ..core.oracle import LossOracle
-from ..core.state import BatchState
-from ..core.threat_models import ThreatModel
-from ..engines.checked import CheckedEngine, DisagreementError
+from ..core.state import BatchState, Samples
+from ..engines.checked import CheckedEngine, PassRecord
 from ..engines.fused import FoldedWeights
-from ..engines.selection import EngineSelector, is_out_of_memory
+from ..engines.selection import EngineSelector
 from ..methods import Method
-from .executor import EagerExecutor
+from .executor import Executor
 
 _MIN_ITERATION_COUNT = 4  # A capture costs about as much as this many iterations.
 _MIN_PADDED_SIZE = 16
@@ -34,7 +35,8 @@ class _Capture:
     step: torch.cuda.CUDAGraph
     finish: torch.cuda.CUDAGraph | None
     refresh: torch.cuda.CUDAGraph | None  # Folds the live weights into what the others read.
-    output: Tensor  # The model's output in the last `step`.
+    records: list[PassRecord]  # The engine's last pass in the last `step`.
+    pass_count: int  # In one `step`, over all slots.
     resources: Any  # What the graphs read and nothing else keeps alive.
     byte_count: int
 
@@ -65,7 +67,7 @@ class GraphSession:
 
     def acquire_cache(self) -> _GraphCache | None:
         entry, device = self.engines.entry, self.engines.adapter.device
-        if self.cache is None and entry is not None and entry.lock.acquire(blocking=False):
+        if self.cache is None and entry.lock.acquire(blocking=False):
             stream = torch.cuda.current_stream(device)
             if "graphs" not in entry.programs:
                 entry.programs["graphs"] = _GraphCache(torch.cuda.Stream(device), stream)
@@ -76,25 +78,42 @@ class GraphSession:
         return None if self.cache is None or self.cache.is_disabled else self.cache
 
     def close(self) -> None:
-        if self.cache is not None and self.engines.entry is not None:
+        if self.cache is not None:
             self.engines.entry.lock.release()
 
 
-class GraphExecutor(EagerExecutor):
-    """`key` identifies everything that an iteration reads apart from its state and the weights."""
+def create_executor(
+    session: GraphSession,
+    samples: Samples,
+    method: Method,
+    oracle: LossOracle,
+    options: AttackOptions,
+    seed_key: int,
+) -> Executor:
+    """One that replays graphs, if an iteration reads nothing that a graph would freeze."""
+    engines, objective, bounds = session.engines, oracle.objective, oracle.codec.threat_model.bounds
+    can_capture = (
+        engines.can_capture and oracle.engine is engines.engine and oracle.eot_samples == 1
+        and objective.is_capturable and bounds is not None
+        and samples.model_kwargs is None and samples.labels.dim() == 1
+    )  # fmt: skip
+    if not can_capture or engines.request is None or (cache := session.acquire_cache()) is None:
+        return Executor(method, oracle, options, seed_key)
+    executor = GraphExecutor(method, oracle, options, seed_key)
+    executor.session, executor.cache = session, cache
+    executor.key = (
+        *(engines.request.key, oracle.codec.stored_dtype, options.norm, options.normalized, bounds),
+        *(type(method), method.steps, method.early_stop, options.random_start),
+        *(objective.loss, objective.targeted, *(value is None for value in vars(samples).values())),
+    )
+    return executor
 
-    def __init__(
-        self,
-        method: Method,
-        oracle: LossOracle,
-        threat_model: ThreatModel,
-        session: GraphSession,
-        cache: _GraphCache,
-        key: tuple,
-    ) -> None:
-        super().__init__(method, oracle, threat_model)
-        self.session, self.cache, self.key = session, cache, key
-        self.capture: _Capture | None = None
+
+class GraphExecutor(Executor):
+    session: GraphSession
+    cache: _GraphCache
+    key: tuple  # Everything that an iteration reads, apart from its state and the weights.
+    capture: _Capture | None = None
 
     def should_shrink(self, live_count: int) -> bool:
         return self._get_size(live_count) < len(self.state)
@@ -118,18 +137,13 @@ class GraphExecutor(EagerExecutor):
         self.session.refreshed.add(capture)
 
     def run_steps(self, count: int) -> None:
-        capture, engine = self.capture, self.oracle.engine
-        if capture is None:
+        if self.capture is None:
             return super().run_steps(count)
-        if isinstance(engine, CheckedEngine) and count:
-            if engine.on_agreement is not None and self.method.gradient_passes_per_step:
-                super().run_steps(1)
-                count -= 1
-            elif engine.is_output_pending:
-                self._replay_checked(capture, engine)
-                count -= 1
-        for _ in range(count):
-            capture.step.replay()
+        for index in range(count):
+            self.capture.step.replay()
+            if not index:
+                self._compare_replay(self.capture)
+        self.session.engines.adapter.session.pass_count += count * self.capture.pass_count
         return None
 
     def finish(self) -> None:
@@ -137,6 +151,7 @@ class GraphExecutor(EagerExecutor):
             super().finish()
         else:
             self.capture.finish.replay()
+            self.session.engines.adapter.session.pass_count += len(self.state)
 
     def _get_size(self, count: int) -> int:
         """A batch that will shrink is padded to a power of two, so that few graphs serve it."""
@@ -145,31 +160,48 @@ class GraphExecutor(EagerExecutor):
         padded = max(1 << (count - 1).bit_length(), _MIN_PADDED_SIZE)
         return max(min(padded, self.session.engines.chunk_size), count)
 
-    def _replay_checked(self, capture: _Capture, engine: CheckedEngine) -> None:
-        x = self.oracle.codec.quantize(self.state.x, self.state.origin, self.state.samples)[
-            :1
-        ].clone()
-        capture.step.replay()
+    def _compare_replay(self, capture: _Capture) -> None:
+        """A graph from an earlier call has frozen the model's Python as it was then."""
+        engines, engine = self.session.engines, self.oracle.engine
+        assert isinstance(engine, CheckedEngine)
+        compared = engines.adapter.session.compared
+        is_trusted = engines.adapter.inventory.is_stock or id(capture) in compared
+        if is_trusted and not engine.is_output_pending:
+            return
         try:
-            engine.check_output(x, None, capture.output)
-        except DisagreementError as error:
+            engine.compare(capture.records[0], with_gradient=engines.has_verdicts)
+        except UnsupportedError as error:
+            logger.info("The model's CUDA graphs are stale: %s", error)
             self.cache.clear()
+            engines.entry.specs.clear()
             raise StaleGraphError from error
+        compared.add(id(capture))
 
     def _capture(self, state: BatchState) -> _Capture | None:
         """Returns None, and disables the model's graphs, unless a replay equals the launches."""
         cache, request, tensors = self.cache, self.session.engines.request, state.get_tensors()
-        weights = [] if request is None else request.weights
+        engine, model_session = self.oracle.engine, self.session.engines.adapter.session
+        records: list[PassRecord] = []
+        assert request is not None and isinstance(engine, CheckedEngine)
+        weights = request.weights
+
+        def record_step() -> None:
+            engine.records = records
+            try:
+                self.method.step_(state, self.oracle, self.threat_model)
+            finally:
+                engine.records = None
+
         initial = [tensor.clone() for tensor in tensors]
         self.state, initial_x = state, state.x.clone()
         self._evict(sum(tensor.nbytes for tensor in tensors))
         cache.capture_stream.wait_stream(cache.last_stream)
         try:
             with torch.cuda.device(state.x.device), torch.cuda.stream(cache.capture_stream):
-                EagerExecutor.run_steps(self, 1)  # Lets the libraries plan and allocate first.
+                Executor.run_steps(self, 1)  # Lets the libraries plan and allocate first.
                 expected_x = state.x.clone()
                 if self.method.scores_last_point:
-                    EagerExecutor.finish(self)
+                    Executor.finish(self)
                 try:
                     finish = refresh = None
                     if not all(one.is_empty for one in weights):
@@ -178,14 +210,14 @@ class GraphExecutor(EagerExecutor):
                         finish = self._record(
                             lambda: self.method.finish_(state, self.oracle, self.threat_model)
                         )
-                    step = self._record(
-                        lambda: self.method.step_(state, self.oracle, self.threat_model)
-                    )
+                    pass_count = -model_session.pass_count
+                    step = self._record(record_step)
+                    pass_count += model_session.pass_count
                 except RuntimeError as error:
-                    cache.clear()
-                    if is_out_of_memory(error):
+                    if is_out_of_memory(error) or isinstance(error, UnsupportedError):
+                        cache.clear()
                         raise
-                    cache.is_disabled = True
+                    self._disable_graphs(error)
                     return None
         finally:
             cache.last_stream.wait_stream(cache.capture_stream)
@@ -193,15 +225,19 @@ class GraphExecutor(EagerExecutor):
         step.replay()
         error_size, move_size = ((x - expected_x).abs().sum() for x in (state.x, initial_x))
         if not error_size <= 0.1 * move_size:
-            cache.is_disabled = True
-            cache.clear()
+            self._disable_graphs("a replay differs from its own launches")
             return None
-        owned = self.oracle.engine if request is None else [w.get_folded_tensors() for w in weights]
+        owned = [one.get_folded_tensors() for one in weights] or engine.engine
         resources = self.method, self.threat_model, self.oracle.codec.get_constants(), owned
         byte_count = sum(tensor.nbytes for tensor in tensors)
-        return _Capture(
-            state, step, finish, refresh, self.oracle.last_output, resources, byte_count
-        )
+        capture = _Capture(state, step, finish, refresh, records, pass_count, resources, byte_count)
+        model_session.compared.add(id(capture))
+        return capture
+
+    def _disable_graphs(self, reason: object) -> None:
+        logger.info("CUDA graphs gave way to plain launches: %s", reason)
+        self.cache.is_disabled = True
+        self.cache.clear()
 
     def _record(self, work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()  # torch.cuda.graph would also empty the allocator's cache.

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..core.batch import find_indices
+from ..core.errors import PACKAGE_DIRECTORY
 from ..core.state import Samples
 from .context import AttackContext
 from .outcome import Outcome
 
-_PACKAGE_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INTERNAL_PREFIXES = _PACKAGE_DIRECTORY, os.path.splitext(contextlib.__file__)[0]
+_NONFINITE_GRADIENT = (
+    "The gradient of {} holds NaN or inf. NaN elements did not move: look for a square root, "
+    "logarithm or division at zero."
+)
+_INTERNAL_PREFIXES = PACKAGE_DIRECTORY, os.path.splitext(contextlib.__file__)[0]
 # While this holds a dict, warnings are collected in it, one of each kind, instead of being issued.
 deferred_warnings = ContextVar[dict[object, tuple[str, type[Warning]]] | None](
     "deferred_warnings", default=None
@@ -50,9 +54,9 @@ class Diagnosis:
             has_nonfinite_output = (
                 has_nonfinite_output | outcome.verdict.loss.isneginf()
             ) & ~outcome.success
-        is_suspect = outcome.has_signal <= (has_nonfinite_output | outcome.has_nonfinite_gradient)
-        if not is_suspect.any():
-            return is_suspect
+        is_candidate = outcome.has_signal <= (has_nonfinite_output | outcome.has_nonfinite_gradient)
+        if not is_candidate.any():
+            return is_candidate
         if len(index := find_indices(outcome.has_nonfinite_output | has_nonfinite_output)):
             context.verifier.compute_clean_output(
                 samples.select(index)
@@ -62,6 +66,8 @@ class Diagnosis:
             has_no_signal &= ~outcome.success | (outcome.gradient_passes > 0)
         self.masked_count += int(has_no_signal.sum())
         self.nonfinite_gradient_count += int(outcome.has_nonfinite_gradient.sum())
+        if self.nonfinite_gradient_count:
+            context.notes[_NONFINITE_GRADIENT.format("some samples")] = None
         self.nonfinite_output_count += int(has_nonfinite_output.sum())
         return has_no_signal | has_nonfinite_output
 
@@ -72,10 +78,7 @@ class Diagnosis:
                 "the budget. Such a point is neither a success nor a sign of robustness."
             )
         elif self.nonfinite_gradient_count:
-            message = (
-                f"The gradient of {self.nonfinite_gradient_count} sample(s) holds NaN or inf. NaN "
-                "elements did not move: look for a square root, logarithm or division at zero."
-            )
+            message = _NONFINITE_GRADIENT.format(f"{self.nonfinite_gradient_count} sample(s)")
         elif self.masked_count:
             message = (
                 f"The gradient is masked (all zero) for {self.masked_count} sample(s), so "

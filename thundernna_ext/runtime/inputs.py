@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.batch import ModelKwargs
 from ..core.codec import InputCodec
+from ..core.model_kwargs import ModelKwargs
 from ..core.objectives import Objective
 from ..core.objectives.labels import is_one_hot, parse_class_labels
 from ..core.ranges import validate_ranges
@@ -69,8 +69,7 @@ def validate_inputs(
     model_kwargs = (
         options.model_kwargs if arguments.model_kwargs is None else arguments.model_kwargs
     )
-    if model_kwargs is not None and model_kwargs != {}:
-        samples.model_kwargs = ModelKwargs.create(model_kwargs, count, codec.device)
+    samples.model_kwargs = ModelKwargs.create(model_kwargs, count, images.device)
     validate_ranges(codec, images, min_eps, max_eps)
     if is_unlimited:
         samples.eps.fill_(math.inf)

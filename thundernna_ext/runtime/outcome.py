@@ -1,12 +1,13 @@
 """What attacks have found out about each sample."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.batch import TensorBatch, find_indices, select_rows
-from ..core.state import Samples, Verdict
+from ..core.state import Samples, Verification
 
 
 @dataclass
@@ -14,7 +15,7 @@ class Outcome(TensorBatch):
     """The fields that `BatchState` also has mean the same here."""
 
     adversarial: Tensor  # Stored like the caller's images.
-    verdict: Verdict | None
+    verdict: Verification | None
     gradient_passes: Tensor
     forward_passes: Tensor
     has_signal: Tensor
@@ -24,9 +25,10 @@ class Outcome(TensorBatch):
     best_loss: Tensor
     initial_margin: Tensor
     attack_index: Tensor | None = None  # In a suite: the stage that succeeded, or -1.
+    method_result: Any = None  # See `Method.get_result`.
 
     @classmethod
-    def create_unperturbed(cls, samples: Samples, verdict: Verdict | None) -> "Outcome":
+    def create_unperturbed(cls, samples: Samples, verdict: Verification | None) -> "Outcome":
         count = len(samples)
         passes = samples.eps.new_zeros((2, count), dtype=torch.int64)
         flags = samples.eps.new_zeros((3, count), dtype=torch.bool)

@@ -11,6 +11,7 @@ from .outcome import Outcome
 class Strategy(ABC):
     """The defaults suit a suite of several methods."""
 
+    adapts_to_defenses = True
     requires_autograd = False
     requires_eps = True  # Otherwise a missing budget is infinite.
 

@@ -10,8 +10,7 @@ from ..core.state import Samples
 from ..methods import METHODS
 from .context import AttackContext
 from .outcome import Outcome
-from .rounds import run_rounds
-from .strategies import MethodStrategy
+from .single_method import MethodStrategy
 
 
 def compute_divergence(logits: Tensor, clean_probabilities: Tensor) -> Tensor:
@@ -35,8 +34,8 @@ def _compute_clean_logits(context: AttackContext, samples: Samples) -> Tensor:
     if engines.engine is not engines.reference and len(samples) <= engines.chunk_size:
         try:
             x = context.codec.decode(samples.images)
-            logits = engines.engine.compute_output(x, samples.get_model_kwargs())
-        except Exception as error:
+            logits = engines.engine.compute_output(x, samples.model_kwargs)
+        except (RuntimeError, MemoryError) as error:
             if not engines.recover(error):
                 raise
         else:
@@ -60,4 +59,4 @@ class TradesStrategy(MethodStrategy):
         context.options.loss = compute_divergence
         verifier.objective = DivergenceObjective(compute_divergence, False)
         clean_probabilities = _compute_clean_logits(context, samples).softmax(1)
-        return run_rounds(context, replace(samples, labels=clean_probabilities), has_verdicts)
+        return super().run(context, replace(samples, labels=clean_probabilities), has_verdicts)

@@ -1,16 +1,17 @@
 """Verdicts. Each comes from the caller's own model, in its own dtype, on the stored inputs."""
 
-from collections import Counter
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.batch import concatenate, find_indices, select_rows
+from ..core.errors import is_out_of_memory
 from ..core.objectives import Objective
-from ..core.state import Samples, Verdict
-from ..engines.selection import EngineSelector, is_out_of_memory
+from ..core.state import Samples, Verification
+from ..engines.selection import EngineSelector
+from .probing import load_inputs, validate_output_item
 
 # A randomized model's verdict is the majority of this many fresh passes.
 VOTE_COUNT = 51
@@ -24,22 +25,18 @@ class Verifier:
     ) -> None:
         self.engines, self.objective, self.unchecked_labels = engines, objective, unchecked_labels
         self.is_randomized = False
-        self._recount_passes: Counter[int] = Counter()  # By sample index.
-        self.pending_check: Callable[[], None] | None = None  # It needs a calibrated adapter.
 
     @property
     def passes_per_verdict(self) -> int:
         return VOTE_COUNT if self.is_randomized else 1
 
-    def run_pending_check(self) -> None:
-        check, self.pending_check = self.pending_check, None
-        if check is not None:
-            check()
-
     def validate_output(self, output: Any) -> None:
         """Checks the labels against the model's first output."""
         if self.unchecked_labels:
-            self.run_pending_check()
+            engines, labels = self.engines, self.unchecked_labels.get("labels")
+            validate_output_item(
+                engines.adapter, engines.codec, engines.samples, labels, engines.chunk_size
+            )
             for name, labels in self.unchecked_labels.items():
                 self.objective.validate_labels(labels, output, name)
             self.unchecked_labels = {}
@@ -50,20 +47,13 @@ class Verifier:
         parts: list[Any] = []
         while start < len(images) or not parts:
             rows = slice(start, start + engines.chunk_size)
-            is_whole = engines.chunk_size >= len(images)
-            kwargs = samples.model_kwargs
-            kwargs = kwargs if is_whole or kwargs is None else kwargs.select(rows)
-            part = (images if is_whole else images[rows]).to(engines.codec.device).contiguous()
-            x = engines.codec.stored_to_model_input(part)
+            x, model_kwargs = load_inputs(engines.codec, replace(samples, images=images), rows)
             try:
                 with torch.no_grad():
-                    parts.append(engines.adapter(x, None if kwargs is None else kwargs.to_dict()))
+                    parts.append(engines.adapter(x, model_kwargs))
             except (RuntimeError, MemoryError) as error:
-                if not (
-                    is_out_of_memory(error) and engines.chunk_size > 1 and engines.is_splittable
-                ):
+                if not (is_out_of_memory(error) and engines.shrink_chunks()):
                     raise
-                engines.recover(error)
             else:
                 start = rows.stop
         self.validate_output(parts[0])
@@ -83,7 +73,7 @@ class Verifier:
 
     def verify(
         self, images: Tensor, samples: Samples, output: Any = None, quorum: float = 0.5
-    ) -> Verdict:
+    ) -> Verification:
         """The verdict on `images`, whose `output` may be known. A non-finite one is a failure.
         On a randomized model, a success needs more than the fraction `quorum` of the passes."""
         if self.is_randomized:
@@ -92,7 +82,7 @@ class Verifier:
             output = self.compute_reference_output(images, samples)
         return self._create_verdict(output, samples.labels)
 
-    def verify_clean(self, samples: Samples) -> Verdict:
+    def verify_clean(self, samples: Samples) -> Verification:
         output = None if self.is_randomized else self.compute_clean_output(samples)
         return self.verify(samples.images, samples, output)
 
@@ -106,24 +96,16 @@ class Verifier:
                 "verdict is possible: check the weights and the preprocessing"
             )
 
-    def _create_verdict(self, output: Any, labels: Any) -> Verdict:
+    def _create_verdict(self, output: Any, labels: Any) -> Verification:
         objective = self.objective
         is_finite = objective.is_finite(output)
         loss = objective.compute_verdict_loss(output, labels).where(is_finite, -torch.inf)
         success = objective.evaluate_success(output, labels) & is_finite
-        return Verdict(success, objective.predict(output), loss)
-
-    def take_recount_passes(self, samples: Samples) -> Tensor | int:
-        """Each sample's passes beyond `passes_per_verdict` since the last call."""
-        if not self._recount_passes or samples.sample_index is None:
-            return 0
-        counts = [self._recount_passes.pop(index, 0) for index in samples.sample_index.tolist()]
-        return torch.tensor(counts, device=samples.images.device)
+        return Verification(success, objective.predict(output), loss)
 
     def _recount_ties(self, images: Tensor, samples: Samples, success_counts: Tensor) -> Tensor:
         """Each sample's fraction of successful passes. A model often draws once for the whole
         batch, so one unlucky vote would flip every sample that is near a tie."""
-        assert samples.sample_index is not None
         totals, fractions = torch.full_like(success_counts, VOTE_COUNT), success_counts / VOTE_COUNT
         while True:
             is_tied = (fractions - 0.5).abs() < _TIE_STANDARD_ERRORS * 0.5 / totals.sqrt()
@@ -137,11 +119,8 @@ class Verifier:
                 success_counts[rows] += self._create_verdict(output, tied.labels).success
             totals[rows] += VOTE_COUNT
             fractions = success_counts / totals
-            self._recount_passes.update(
-                dict.fromkeys(samples.sample_index[rows].tolist(), VOTE_COUNT)
-            )
 
-    def _vote(self, images: Tensor, samples: Samples, quorum: float) -> Verdict:
+    def _vote(self, images: Tensor, samples: Samples, quorum: float) -> Verification:
         """The prediction is that of a typical pass on the majority's side."""
         draws = [
             self._create_verdict(self.compute_reference_output(images, samples), samples.labels)
@@ -158,4 +137,6 @@ class Verifier:
             weights = weights * (predictions[:, None] == predictions).sum(1).clamp_min(1)
         rows = weights.argmax(0) * len(success) + torch.arange(len(success), device=success.device)
         predictions = select_rows(concatenate([draw.predictions for draw in draws]), rows)
-        return Verdict(success, predictions, torch.stack([draw.loss for draw in draws]).mean(0))
+        return Verification(
+            success, predictions, torch.stack([draw.loss for draw in draws]).mean(0)
+        )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._native import private_api
+from ...core.errors import UnsupportedError
 
 # These return an alias or a copy, depending on the operand's layout or dtype.
 CONDITIONAL_ALIASES = {
@@ -54,7 +55,7 @@ class WriteGuard:
 
     def check(self) -> None:
         if list(map(private_api.get_version, self.tensors)) != self.versions:
-            raise NotImplementedError(
+            raise UnsupportedError(
                 "the model writes in place to a weight, or to a tensor whose aliases depend on "
                 "its memory layout or dtype"
             )

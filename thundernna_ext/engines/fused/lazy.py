@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._native import private_api
+from ...core.errors import UnsupportedError
 from ...ops.activation import Activation
 from .convolution import Convolution, Geometry, Patchify
 from .elementwise import Activate
@@ -125,7 +126,7 @@ class HiddenNode:
 
 def _check_version(inputs: tuple[Tensor, ...], version: int) -> None:
     if sum(map(private_api.get_version, inputs)) != version:
-        raise NotImplementedError(
+        raise UnsupportedError(
             "the model overwrites a layer's input before the layer's output is read"
         )
 
@@ -159,7 +160,7 @@ class LazyTensor(Tensor):
         raise LazyInputError(f"the model calls {func} from outside Python")
 
 
-class LazyInputError(NotImplementedError):
+class LazyInputError(UnsupportedError):
     """A LazyTensor reached code that cannot compute it, or where autograd cannot track it."""
 
 

@@ -10,6 +10,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._native import private_api
+from ...core.errors import UnsupportedError, call_foreign, decline_foreign_errors
+from ..signatures import has_signature
 from .aliasing import CONDITIONAL_ALIASES, UNTRACKED_ACCESSES, WriteGuard
 from .lazy import InputNode, LazyInputError, LazyTensor, materialize
 from .rules import CONVOLUTIONS, RULES, RuleContext, compute_logits
@@ -44,7 +46,7 @@ def fuse(
             guard.watch_weights(one.get_watched_tensors())
         mode = _FusionMode(weights, leading_weights, guard, is_lazy)
         model_input = mode.track(LazyTensor(InputNode(x), x.shape, x.dtype))
-        with mode:
+        with decline_foreign_errors(), mode:
             output = function(model_input, model_kwargs)
         compute_logits(mode.context, output)
         output = materialize(output)
@@ -100,7 +102,7 @@ class _FusionMode(TorchFunctionMode):
             if torch.is_grad_enabled() != self.is_grad_enabled:
                 if LazyTensor in types:
                     raise LazyInputError("the model uses no_grad or a custom autograd function")
-            elif rule := RULES.get(func):
+            elif (rule := RULES.get(func)) and has_signature(rule, len(args), *kwargs):
                 if func in CONVOLUTIONS:
                     self.context.weights = next(self.leading_weights, self.default_weights)
                 result = rule(self.context, *args, **kwargs)
@@ -113,7 +115,7 @@ class _FusionMode(TorchFunctionMode):
         if func == _GET_DATA and self.context.weights.owns(args[0]):
             return args[0].detach()  # Unlike .data, it shares the version counter.
         if func in UNTRACKED_ACCESSES or (func is Tensor.view and _has_dtype(args, kwargs)):
-            raise NotImplementedError(f"the model accesses a tensor's memory through {func}")
+            raise UnsupportedError(f"the model accesses a tensor's memory through {func}")
         if func is Tensor.view:  # The model may rely on a layout that has changed.
             func, args, kwargs = Tensor.reshape, (*args, *kwargs.values()), {}
         func = Tensor.reshape_as if func is Tensor.view_as else func
@@ -127,7 +129,7 @@ class _FusionMode(TorchFunctionMode):
             start = int(func.__name__.endswith("_") and not func.__name__.endswith("__"))
             args = (*args[:start], *map(self._downcast, args[start:]))
             kwargs = {key: v if key == "out" else self._downcast(v) for key, v in kwargs.items()}
-        result = func(*args, **kwargs)
+        result = call_foreign(func, *args, **kwargs)
         if func in CONDITIONAL_ALIASES:
             self.context.guard.watch(result, *args[:1], *kwargs.values())
         return result

@@ -16,6 +16,7 @@ from ..._native import has_kernels
 from ..._native.private_api import get_version
 from ...ops.activation import CHANNEL_ALIGNMENT, Activation
 from .. import policy
+from ..signatures import expand_sizes
 from .aliasing import WriteGuard
 from .convolution import Geometry, MaxPool
 from .elementwise import LayerNorm
@@ -48,11 +49,6 @@ def _extend_node(lazy: Any, in_place: bool, **changes: Any) -> LazyTensor:
     return lazy
 
 
-def _expand_sizes(value: Any, dim_count: int) -> tuple[int, ...]:
-    sizes = (value,) if isinstance(value, int) else tuple(value)
-    return sizes * dim_count if len(sizes) == 1 else sizes
-
-
 def _fuse_convolution(
     context: RuleContext,
     input: Tensor,
@@ -67,7 +63,7 @@ def _fuse_convolution(
     if isinstance(padding, str) or input.dim() != weight.dim() or not weights.owns(weight, bias):
         return None
     dim_count = weight.dim() - 2
-    stride, padding, dilation = (_expand_sizes(v, dim_count) for v in (stride, padding, dilation))
+    stride, padding, dilation = (expand_sizes(v, dim_count) for v in (stride, padding, dilation))
     geometry = Geometry(stride, padding, dilation, groups)
     spans = geometry.compute_spans(input.shape[2:], weight.shape[2:])
     if input.shape[1] != weight.shape[1] * groups or min(spans) < 0:
@@ -245,8 +241,8 @@ def _fuse_max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor | None:
-    window = [_expand_sizes(value, 2) for value in (kernel_size, stride or kernel_size, padding)]
-    is_plain = not ceil_mode and not return_indices and _expand_sizes(dilation, 2) == (1, 1)
+    window = [expand_sizes(value, 2) for value in (kernel_size, stride or kernel_size, padding)]
+    is_plain = not ceil_mode and not return_indices and expand_sizes(dilation, 2) == (1, 1)
     is_square = all(rows == columns < 16 for rows, columns in window)
     if not (is_plain and is_square and input.dim() == 4 and input.shape[1] % 16 == 0):
         return None

@@ -11,6 +11,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...core.errors import UnsupportedError
+
+# The errors with which the tracer and TVM reject a program.
+_REJECTIONS = RuntimeError, ValueError, AssertionError
 MAX_PROGRAMS = 8
 _programs: dict[tuple[Any, ...], Any] = {}  # Least recently used first. They hold no weights.
 
@@ -41,7 +45,7 @@ class TvmEngine:
         if x.device.type != "cpu":
             raise ValueError(f'engine="tvm" runs on the CPU only, got images on {x.device}')
         if x.dtype != torch.float32:
-            raise NotImplementedError(f'engine="tvm" runs float32 models only, got {x.dtype}')
+            raise UnsupportedError(f'engine="tvm" runs float32 models only, got {x.dtype}')
         if len(x) == 0:
             raise ValueError('engine="tvm" needs at least one sample')
         if x.shape[1:] not in self._loaded:
@@ -79,8 +83,8 @@ def _trace(
             if grad_output.ndim != 2 or len(grad_output) != 1:
                 raise ValueError(f"one sample gave shape {list(grad_output.shape)}, not [1, C]")
             traced = make_fx(run_both_passes)(sample.requires_grad_(), grad_output)
-    except Exception as error:
-        raise NotImplementedError(f"the model cannot be traced for TVM: {error}") from error
+    except _REJECTIONS as error:
+        raise UnsupportedError(f"the model cannot be traced for TVM: {error}") from error
 
     graph = traced.graph
     last = graph.find_nodes(op="placeholder")[-1]
@@ -109,14 +113,14 @@ def _get_program(graph: fx.GraphModule, trials: int) -> Any:
     if program is None:
         try:
             module = lowering.lower(graph, [torch.zeros(s, dtype=dtype) for s, dtype in types])
-        except Exception as error:
-            raise NotImplementedError(f"TVM cannot convert the model: {error}") from error
+        except _REJECTIONS as error:
+            raise UnsupportedError(f"TVM cannot convert the model: {error}") from error
         try:
             if trials and lowering.tune(module, trials, cache_directory):
                 _programs.clear()  # Any of them may contain a kernel that has just been improved.
             program = lowering.build(module, cache_directory)
         except RuntimeError as error:
-            raise NotImplementedError(f"TVM cannot compile the model: {error}") from error
+            raise UnsupportedError(f"TVM cannot compile the model: {error}") from error
     _programs[key] = program
     if len(_programs) > MAX_PROGRAMS:
         del _programs[next(iter(_programs))]

@@ -23,6 +23,8 @@ from tvm import relax, s_tir, te
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 from tvm.s_tir import meta_schedule
 
+from ...core.errors import UnsupportedError
+
 # Left to itself, TVM takes half of the cores and pins the calling thread, and so PyTorch, to them.
 os.environ.setdefault("TVM_BIND_THREADS", "0")
 os.environ.setdefault("TVM_NUM_THREADS", str(torch.get_num_threads()))
@@ -43,7 +45,7 @@ class Window:
 
     def __init__(self, image: Any, output: Any, size: Any, stride: Any, pad: Any, gap: Any) -> None:
         if len(image) != 4:
-            raise NotImplementedError("only 2-D convolution and pooling are supported")
+            raise UnsupportedError("only 2-D convolution and pooling are supported")
         self.image, self.output = [int(n) for n in image], [int(n) for n in output]
         pairs = [np.broadcast_to(v, 2).tolist() for v in (size, stride or size, pad, gap)]
         self.size, self.stride, self.pad, self.gap = pairs
@@ -133,7 +135,7 @@ def _filter(image: Any, output: Any, weight: Any, *options: Any) -> Any:
     """A convolution's window, and its weight as one [rows, depth] matrix for each group."""
     stride, pad, gap, transposed, _, groups = options
     if transposed:
-        raise NotImplementedError("transposed convolution is not supported")
+        raise UnsupportedError("transposed convolution is not supported")
     filters, channels, *size = (int(n) for n in weight.shape)
     window, rows = Window(image, output, size, stride, pad, gap), filters // groups
 
@@ -171,7 +173,7 @@ def _max_pool_backward(shape: Any, grad: Any, _: Any, *options: Any) -> Any:
 def _avg_pool_backward(shape: Any, grad: Any, _: Any, *options: Any) -> Any:
     size, stride, pad, ceil_mode, count_pad, divisor = options
     if ceil_mode or divisor or (np.any(pad) and not count_pad):
-        raise NotImplementedError("average pooling must divide by the size of its window")
+        raise UnsupportedError("average pooling must divide by the size of its window")
     window = Window(shape, grad.shape, size, stride, pad, 1)
     return window.spread(lambda n, c, tap, i, j: grad[n, c, i, j] / window.taps)
 
@@ -179,7 +181,7 @@ def _avg_pool_backward(shape: Any, grad: Any, _: Any, *options: Any) -> Any:
 def _adaptive_pool_backward(shape: Any, grad: Any, x: Any) -> Any:
     size, rest = np.divmod(shape[-2:], [int(n) for n in grad.shape][-2:])
     if rest.any():
-        raise NotImplementedError("adaptive pooling must divide its input evenly")
+        raise UnsupportedError("adaptive pooling must divide its input evenly")
     return _avg_pool_backward(shape, grad, x, size.tolist(), (), 0, False, True, None)
 
 
@@ -223,10 +225,10 @@ def lower(traced: fx.GraphModule, examples: list[Tensor]) -> Any:
     logits, gradient = cast(tuple[fx.Node, fx.Node], graph.output_node().args[0])
     calls = [node for node in graph.nodes if node.op == "call_function"]
     if any(torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in calls):
-        raise NotImplementedError("it draws random numbers")
+        raise UnsupportedError("it draws random numbers")
     names = {node.target.__name__ for node in calls if node.target not in KERNELS}
     if missing := names - ExportedProgramImporter().convert_map.keys():
-        raise NotImplementedError(f"no converter for {', '.join(sorted(missing))}")
+        raise UnsupportedError(f"no converter for {', '.join(sorted(missing))}")
     early = {x, logits}
     for node in reversed(calls):
         if node in early:

@@ -1,5 +1,5 @@
 """The search for each sample's smallest perturbation: `strategy` ranks the target classes, runs
-`descent` toward the nearest ones, and confirms their points with `line_search`."""
+a descent toward the nearest ones, and confirms their points with `line_search`."""
 
 from .strategy import MinPerturbationStrategy
 

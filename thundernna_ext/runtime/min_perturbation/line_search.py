@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...core.batch import TensorBatch, find_indices
-from ...core.state import Samples, Verdict
+from ...core.state import Samples, Verification
 from ...ops.broadcast import copy_where_, unsqueeze_like
 from ..context import AttackContext
 from ..outcome import Outcome
@@ -108,7 +108,7 @@ class LineSearch:
         copy_where_(bracket.failed_images, images, ~is_upper_bound)
         return margin, is_upper_bound
 
-    def _verify(self, images: Tensor, samples: Samples) -> tuple[Verdict, Tensor | float]:
+    def _verify(self, images: Tensor, samples: Samples) -> tuple[Verification, Tensor | float]:
         """The verdict, and the margin less its rounding error."""
         verifier = self.verifier
         if verifier.is_randomized:

@@ -1,5 +1,6 @@
 """Decides which descents and attacks each sample gets."""
 
+import copy
 from dataclasses import replace
 
 import torch
@@ -9,13 +10,13 @@ from ...core.batch import find_indices
 from ...core.objectives.classification import get_classes, rank_other_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
-from ...methods.min_norm import MinNormDescent
+from ...methods.min_norm import BoundaryPoint, MinNormDescent
 from ...ops.score import gather_logits
 from ..context import AttackContext
 from ..outcome import Outcome
+from ..stage import Stage
 from ..strategies import STRATEGIES
 from ..strategy import Strategy
-from .descent import run_descent
 from .line_search import LineSearch
 
 DESCENT_NAME = "min_norm"
@@ -51,6 +52,20 @@ class MinPerturbationStrategy(Strategy):
         return search.outcome
 
 
+def run_descent(
+    context: AttackContext, samples: Samples, steps: int
+) -> tuple[BoundaryPoint, Outcome]:
+    """Each sample's best point, and an outcome that holds only its passes and flags.
+    `samples.clean_verdict` must be set, so that the stage verifies nothing."""
+    codec = copy.copy(context.codec)
+    codec.is_quantized = False  # Only the line search rounds to the stored dtype.
+    options = replace(context.options, steps=steps, random_start=False)
+    outcome = Stage(
+        replace(context, codec=codec), options, samples, method_type=MinNormDescent
+    ).run()
+    return outcome.method_result, outcome
+
+
 class _Search:
     """The best confirmed point of each sample in one pool. Every `index` refers to that pool."""
 
@@ -69,8 +84,8 @@ class _Search:
 
     def descend_to_nearest_targets(self, index: Tensor) -> Tensor:
         """Returns whether the gradients of each sample can be trusted."""
-        engines = self.context.engines
-        if engines.adapter.is_differentiable is False:
+        spec = self.context.spec
+        if spec.is_differentiable is False:
             return torch.zeros_like(index, dtype=torch.bool)
         if self.context.verifier.objective.targeted:
             is_trusted = self._descend(index, None)
@@ -86,7 +101,7 @@ class _Search:
                 if not len(rows := find_indices(is_near & estimates[:, rank].isfinite())):
                     break
                 self._descend(index[rows], targets[rows, rank])
-        if engines.inspection is not None and engines.inspection.defences.notes:
+        if spec.describe_defenses():
             return torch.zeros_like(is_trusted)
         return is_trusted & self.distance[index].minimum(self.samples.eps[index]).isfinite()
 
@@ -169,7 +184,7 @@ class _Search:
         self.distance[index], outcome.attack_index[index] = distance[rows], attacked.attack_index
         delta = codec.decode(attacked.adversarial) - codec.decode(images[rows])
         self.line_search.run(index, delta, torch.zeros_like(delta), attacked.attack_index)
-        if self.context.engines.adapter.is_differentiable is False:
+        if self.context.spec.is_differentiable is False:
             return is_improved
         targets = None if self.context.verifier.objective.targeted else attacked.verdict.predictions
         self._descend(index, targets, outcome.adversarial[index])

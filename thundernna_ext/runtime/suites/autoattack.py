@@ -36,11 +36,11 @@ class AutoAttack(Suite):
             state.attack("apgd-ce", loss="ce", **apgd)
             state.attack("apgd-dlr", loss="dlr", **apgd)
             return
-        inspection, is_sparse = context.engines.inspection, context.codec.threat_model.is_sparse
-        if inspection is not None and inspection.defences.notes:
+        is_sparse = context.codec.threat_model.is_sparse
+        if defenses := context.spec.describe_defenses():
             advice = 'AutoAttack does not adapt to that; method="cascade" does.'
-            context.notes[" ".join([*inspection.defences.notes, advice])] = None
-        if context.engines.adapter.is_differentiable is not False:
+            context.notes[" ".join([*defenses, advice])] = None
+        if context.spec.is_differentiable is not False:
             targets = rank_other_classes(logits, state.samples.labels, _TARGET_COUNT).T.contiguous()
             for restart in range(_SPARSE_RESTART_COUNT if is_sparse else 1):
                 state.attack("apgd-ce", loss="ce", expects_early_success=restart == 0, **apgd)

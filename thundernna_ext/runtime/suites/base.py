@@ -14,7 +14,7 @@ from ...core.state import Samples
 from ...methods import METHODS
 from ..context import AttackContext
 from ..outcome import Outcome
-from ..rounds import refine_close_calls_, run_stage
+from ..single_method import refine_near_boundary_
 from ..stage import Stage
 from ..strategy import Strategy
 
@@ -74,8 +74,9 @@ class SuiteState:
         ).select(index)
         # On a randomized model any unlucky draw would end the search.
         options = replace(context.options, early_stop=not self.verifier.is_randomized, **changes)
-        stage = Stage(context, options, self.stage_count, engine, expects_early_success)
-        result = run_stage(stage, samples)
+        result = Stage(
+            context, options, samples, self.stage_count, engine, expects_early_success
+        ).run()
         if result.verdict is None:
             result.verdict = self.verifier.verify(
                 result.adversarial, samples, quorum=_SEARCH_QUORUM
@@ -98,7 +99,7 @@ class SuiteState:
         again too, since the passes that selected them were not fresh."""
         context, outcome, verifier = self.context, self.outcome, self.verifier
         options = replace(context.options, early_stop=True)
-        refine_close_calls_(context, options, self.samples, outcome)
+        refine_near_boundary_(context, options, self.samples, outcome)
         is_pending = ~self.is_clean_success if verifier.is_randomized else ~outcome.success
         if len(index := context.find_rows(is_pending)):
             assert outcome.verdict is not None and outcome.attack_index is not None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...core.engine import Engine
 from ...engines.factories import create_reference_engine
+from ..probing import load_inputs
 from .base import Suite, SuiteState
 
 _SCREEN_STEPS, _SCREEN_TARGET_COUNT = 10, 3
@@ -173,34 +174,30 @@ class GradientStages:
 
 def _create_gradient_stages(state: SuiteState) -> list[GradientStages]:
     """The model's own gradient if it has one, then a straight-through one if it needs that."""
-    context, engines = state.context, state.context.engines
-    stages = [] if engines.adapter.is_differentiable is False else [GradientStages(state)]
-    if engines.inspection is None or not engines.inspection.defences.notes:
-        return stages
-    defences, actions = engines.inspection.defences, []
+    context, spec, actions = state.context, state.context.spec, []
+    stages = [] if spec.is_differentiable is False else [GradientStages(state)]
     if state.verifier.is_randomized:
         actions.append(
             f"Each gradient was averaged over {context.eot_samples} passes, and each verdict is "
             f"the majority of at least {state.verifier.passes_per_verdict} fresh passes."
         )
-    if defences.has_flat_operations or defences.has_missing_gradient:
-        surrogate, sample = (
-            engines.adapter.with_surrogate_gradients(),
-            state.samples.select(slice(1)),
+    if spec.obstacles or spec.has_missing_gradient:
+        surrogate = context.engines.adapter.with_surrogate_gradients()
+        x, model_kwargs = load_inputs(
+            context.codec, state.samples, slice(1 if spec.is_independent else None)
         )
-        surrogate.calibrate(
-            context.codec.stored_to_model_input(sample.images), None, sample.get_model_kwargs()
-        )
-        if surrogate.is_differentiable:
+        surrogate(x.detach().requires_grad_(), model_kwargs)
+        if surrogate.spec.is_differentiable:
             engine = create_reference_engine(surrogate, context.codec)
             stages.append(GradientStages(state, engine, "straight-through "))
             actions.append(
                 "It was also attacked with a straight-through gradient, and the unmodified model "
                 "confirmed each success."
             )
-    if defences.has_missing_gradient:
+    if spec.has_missing_gradient:
         actions.append("Square, which needs no gradient, gave the verdict on the survivors.")
-    context.notes[" ".join([*defences.notes, *actions])] = None
+    if defenses := spec.describe_defenses():
+        context.notes[" ".join([*defenses, *actions])] = None
     return stages
 
 
@@ -218,8 +215,7 @@ class Screen(Suite):
 class Cascade(Suite):
     def run_stages(self, state: SuiteState) -> None:
         stages, outcome = _create_gradient_stages(state), state.outcome
-        inspection = state.context.engines.inspection
-        has_missing_gradient = inspection is not None and inspection.defences.has_missing_gradient
+        has_missing_gradient = state.context.spec.has_missing_gradient
         for gradient_stages in stages:
             gradient_stages.run_screen()
             if state.verifier.is_randomized:

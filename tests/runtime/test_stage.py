@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from tests import assets, toys
 from thundernna_ext import Attack
+from thundernna_ext.core.errors import UnsupportedError
 from thundernna_ext.engines.checked import CheckedEngine
 from thundernna_ext.engines.eager import AutogradEngine
-from thundernna_ext.runtime.scheduler import Scheduler
+from thundernna_ext.runtime.stage import Stage
 
 
 def create_case(device, count=40):
@@ -42,7 +43,7 @@ def test_results_depend_on_neither_the_slot_count_nor_the_interval(
     options |= {"early_stop": True, "engine": "eager"}
     expected = Attack(model, **options).run(images, labels)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(Scheduler, "_get_max_interval", lambda _: interval)
+        monkeypatch.setattr(Stage, "_get_max_interval", lambda _: interval)
         assert_same_results(
             Attack(model, batch_size=slot_count, **options).run(images, labels), expected
         )
@@ -99,7 +100,7 @@ def test_a_fallback_requeues_only_the_samples_in_flight(early_stop, monkeypatch)
     def fail_late(self, x, model_kwargs):
         fused_sizes.append(len(x))
         if len(fused_sizes) > 14:
-            raise NotImplementedError("a late failure")
+            raise UnsupportedError("a late failure")
         return forward_checked(self, x, model_kwargs)
 
     def count_eager(self, x, model_kwargs):

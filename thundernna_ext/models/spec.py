@@ -1,0 +1,77 @@
+"""What is known about the caller's model during one call."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Activation = Literal["none", "probability", "log_probability"]
+
+
+class OutputFormat(NamedTuple):
+    """How to read logits from a model's output."""
+
+    item_index: int = 0  # Into a tuple or list.
+    has_alternatives: bool = False  # Another item has the shape of logits too.
+    activation: Activation = "none"
+    column_count: int = 0
+    orientation: int = 1  # -1 if the last score falls as the last layer's last output rises.
+
+
+class Obstacle(NamedTuple):
+    """An operation through which no useful gradient passes."""
+
+    name: str
+    is_flat: bool  # Otherwise it is outside autograd.
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The first pass gives `output`, and the probe the rest. The defaults assume nothing."""
+
+    output: OutputFormat | None = None
+    is_differentiable: bool | None = None  # None until a pass has run with gradients.
+    is_independent: bool = False  # A sample's output does not depend on the rest of its batch.
+    is_randomized: bool = False
+    draws_random_numbers: bool = False  # From a global generator, whether or not they matter.
+    min_batch_size: int = 1
+    obstacles: frozenset[Obstacle] = frozenset()
+    unregistered_modules: tuple[nn.Module, ...] = ()
+
+    @property
+    def has_missing_gradient(self) -> bool:
+        """Whether all or part of the output is computed outside autograd."""
+        return self.is_differentiable is False or not all(o.is_flat for o in self.obstacles)
+
+    def describe_defenses(self) -> list[str]:
+        """One sentence for each property that makes plain gradient attacks too weak."""
+        flat, detached = (
+            ", ".join(sorted(each.name for each in self.obstacles if each.is_flat == is_flat))
+            for is_flat in (True, False)
+        )
+        notes = ["The model is randomized."] if self.is_randomized else []
+        if flat:
+            notes.append(f"The model has operations whose gradient is zero ({flat}).")
+        if self.is_differentiable is False:
+            notes.append(f"The model has no gradient ({detached or flat or 'detached output'}).")
+        elif detached:
+            notes.append(f"Part of the model is computed outside autograd ({detached}).")
+        return notes
+
+
+@dataclass(eq=False)
+class ModelSession:
+    """A model for the length of one public call. All attacks of an evaluation share one."""
+
+    model: Any
+    batch_size: int | None = None  # Of the caller's own batches, if they have been pooled.
+    specs: dict[Any, ModelSpec] = field(default_factory=dict)  # By the shape of a sample.
+    compared: set[Any] = field(default_factory=set)  # Engines and graphs that matched the model.
+    pass_count: int = 0  # Forward passes of one sample that no result includes yet.
+
+    def report_passes(self, counts: Tensor) -> Tensor:
+        """Each sample's own `counts`, plus an even share of the passes that served them all."""
+        share, remainder = divmod(self.pass_count - int(counts.sum()), max(len(counts), 1))
+        self.pass_count = 0
+        return counts + share + (torch.arange(len(counts), device=counts.device) < remainder)

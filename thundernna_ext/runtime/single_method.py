@@ -1,0 +1,175 @@
+"""Runs one method: every restart and target in turn, each on the samples that have survived."""
+
+from dataclasses import replace
+
+import torch
+
+from ..core.batch import find_indices
+from ..core.objectives.classification import rank_other_classes
+from ..core.options import AttackOptions
+from ..core.state import Samples, Verification
+from ..methods import METHODS
+from .context import AttackContext
+from .outcome import Outcome
+from .stage import Stage
+from .strategy import Strategy
+
+# A 16-bit gradient gains a few percent less, which matters only near the boundary. A sample whose
+# margin is within this fraction of its progress from zero takes more steps on the caller's model.
+_NEAR_BOUNDARY_FRACTIONS = {"bfloat16": 0.1, "mixed": 0.1, "float16": 0.02}
+_REFINEMENT_STEPS = 4
+
+
+def refine_near_boundary_(
+    context: AttackContext, options: AttackOptions, samples: Samples, outcome: Outcome
+) -> None:
+    engines = context.engines
+    if not engines.is_low_precision or context.verifier.objective.ranks_by_loss:
+        return
+    progress = outcome.best_margin - outcome.initial_margin
+    is_close = outcome.best_margin.abs() < _NEAR_BOUNDARY_FRACTIONS[engines.precision] * progress
+    index = find_indices(is_close if outcome.verdict is None else is_close & ~outcome.success)
+    if not len(index):
+        return
+    close = samples.select(index)
+    close.start, close.step_size = outcome.adversarial[index], close.eps / 4
+    refinement = replace(options, method="cosine_pgd", steps=_REFINEMENT_STEPS, random_start=False)
+    refined = Stage(context, refinement, close, engine=engines.reference).run()
+    outcome.add_work_(index, refined)
+    outcome.take_points_(index, refined, ~refined.has_nonfinite_output)
+
+
+def verify_outcome_(context: AttackContext, samples: Samples, outcome: Outcome) -> None:
+    outcome.verdict = context.verifier.verify(outcome.adversarial, samples)
+    outcome.forward_passes = outcome.forward_passes + context.verifier.passes_per_verdict
+
+
+class MethodStrategy(Strategy):
+    adapts_to_defenses = False
+
+    def __init__(self, name: str) -> None:
+        self.method = METHODS[name]
+        self.requires_autograd = self.method.requires_autograd
+
+    def resolve_options(self, options: AttackOptions) -> AttackOptions:
+        method = self.method
+        options.steps = options.steps or method.default_steps
+        if options.random_start is None:
+            options.random_start = method.default_random_start or options.restarts > 1
+        if method.target_count and not options.objective_type.is_classifier:
+            raise ValueError(
+                f'method={options.method!r} requires task="classification", got {options.task!r}'
+            )
+        method.validate_options(options)
+        return options
+
+    def validate_call(self, options: AttackOptions, targeted: bool) -> None:
+        if targeted and self.method.target_count:
+            raise ValueError(
+                f'method={options.method!r} picks its own targets: use method="apgd" with yours'
+            )
+
+    def estimate_passes(self, options: AttackOptions) -> int:
+        steps = (
+            min(max(options.steps // 10, 2), options.steps) if options.early_stop else options.steps
+        )
+        return steps * options.restarts * (options.eot_samples or 1)
+
+    def get_method_names(self, options: AttackOptions) -> tuple[str, ...]:
+        return (options.method if options.method in ("square", "fab") else "apgd",)
+
+    def is_random(self, options: AttackOptions) -> bool:
+        return bool(options.random_start) or self.method.uses_random_key
+
+    def has_survivor_stages(self, options: AttackOptions) -> bool:
+        method = self.method
+        return (
+            options.early_stop
+            or method.stops_early
+            or options.restarts > 1
+            or method.target_count > 0
+        )
+
+    def run(self, context: AttackContext, samples: Samples, has_verdicts: bool) -> Outcome:
+        options, verifier, method = context.options, context.verifier, self.method
+        if verifier.is_randomized and options.early_stop:  # Any unlucky draw would end the search.
+            options = replace(options, early_stop=False)
+        target_classes = None
+        if method.target_count:
+            logits = verifier.compute_clean_output(samples)
+            target_classes = rank_other_classes(
+                logits, samples.labels, method.target_count
+            ).T.contiguous()
+        round_count = options.restarts * (1 if target_classes is None else len(target_classes))
+        is_graded = verifier.objective.is_graded and not options.early_stop
+        # One step may overshoot, and a random start never scores the clean point.
+        compares_clean_loss = options.objective_type.compares_clean_loss and (
+            options.random_start or options.steps == 1
+        )
+
+        def run_round(restart: int, index: torch.Tensor | None) -> Outcome:
+            part = samples
+            if target_classes is not None:
+                part = replace(part, target_classes=target_classes[restart % len(target_classes)])
+            part = part if index is None else part.select(index)
+            expects_early_success = restart == 0 and method.refines_near_boundary
+            outcome = Stage(context, options, part, restart, None, expects_early_success).run()
+            if method.refines_near_boundary and options.steps > 2:
+                refine_near_boundary_(context, options, part, outcome)
+            if outcome.verdict is None and (
+                has_verdicts or options.early_stop or round_count > 1 or compares_clean_loss
+            ):
+                verify_outcome_(context, part, outcome)
+            return outcome
+
+        best = run_round(0, None)
+        for restart in range(1, round_count):
+            if not len(index := context.find_rows(~best.success | is_graded)):
+                break
+            outcome = run_round(restart, index)
+            assert best.verdict is not None and outcome.verdict is not None
+            best.add_work_(index, outcome)
+            best.take_points_(
+                index, outcome, _is_better(outcome.verdict, best.verdict.select(index))
+            )
+        if compares_clean_loss:
+            assert best.verdict is not None
+            clean = Outcome.create_unperturbed(samples, verdict := verifier.verify_clean(samples))
+            best.forward_passes += verifier.passes_per_verdict
+            rows = torch.arange(len(samples), device=samples.images.device)
+            best.take_points_(rows, clean, _is_better(verdict, best.verdict))
+        elif best.verdict is not None and (
+            verifier.objective.has_criterion or options.is_adversarial
+        ):
+            starts_clean = (
+                not options.random_start
+                and not method.uses_random_key
+                and not verifier.is_randomized
+            )
+            _keep_clean_successes_(context, samples, best, starts_clean)
+        return best
+
+
+def _is_better(new: Verification, old: Verification) -> torch.Tensor:
+    return torch.where(new.success == old.success, new.loss > old.loss, new.success)
+
+
+def _keep_clean_successes_(
+    context: AttackContext, samples: Samples, best: Outcome, starts_clean: bool
+) -> None:
+    """A sample that was a success to begin with stays one, even if the attack corrected it."""
+    is_candidate = ~best.success
+    if starts_clean:
+        is_candidate &= ~(best.initial_margin < 0)
+    if not is_candidate.any():
+        return
+    index = context.find_rows(is_candidate)
+    candidates = samples if len(index) == len(samples) else samples.select(index)
+    verdict = context.verifier.verify_clean(candidates)
+    best.forward_passes[index] += context.verifier.passes_per_verdict
+    if verdict.success.any():
+        best.take_points_(
+            index,
+            Outcome.create_unperturbed(candidates, verdict),
+            verdict.success & is_candidate[index],
+        )
