@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
@@ -20,15 +20,16 @@ from . import gate, paper
 from .exit_status import ExitStatus
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
+from .inputs.model_sources import list_model_files
 from .job import Job, create_job
 from .pipeline import attack_remaining_images
 from .reporting import console, pages
 from .reporting.results import Results, collect_results
-from .reporting.samples import write_samples
+from .reporting.samples import generate_columns
 from .reporting.summary import create_summary
 from .storage.checkpoint import Checkpoint
 from .storage.directory import OutputDirectory
-from .storage.layout import REPORT, RESULTS, SAMPLES
+from .storage.layout import REPORT
 
 # Photos that scikit-image ships, of objects that ImageNet has a class for.
 DEMO_PHOTOS = ["chelsea.png", "coffee.png", "camera.png", "motorcycle_left.png"]
@@ -45,10 +46,12 @@ def run_command(arguments: Namespace) -> ExitStatus:
         dataset = _open_dataset(arguments, codecs, stack)
         path = arguments.out or _choose_demo_directory(arguments.overwrite)
         directory = OutputDirectory(path, context, arguments.overwrite)
+        directory.validate_inputs(_iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
-        directory.validate(filter(None, [dataset.path, arguments.labels, arguments.classes]))
+        directory.validate_results()
         job = create_job(arguments, dataset, device)
         directory.validate_image_names(job.output_names)
+        directory.validate_inputs(_iterate_input_paths(arguments, dataset), job.output_names)
         checkpoint = Checkpoint(directory, job)
         checkpoint.resume_or_create()
         if context.rank == 0:
@@ -97,6 +100,14 @@ def _open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> D
     return open_directory(arguments.images, codecs, arguments.bit_depth)
 
 
+def _iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
+    yield from filter(None, [dataset.path, arguments.labels, arguments.classes])
+    for spec in arguments.model, *arguments.transfer_to:
+        yield from list_model_files(spec)
+    if isinstance(dataset, DirectoryDataset):
+        yield from map(dataset.path.joinpath, dataset.names)
+
+
 def _choose_demo_directory(overwrite: bool) -> Path:
     paths = (Path("thundernna-demo" + f"-{number}" * (number > 1)) for number in count(1))
     return next(path for path in paths if overwrite or not (path / REPORT).exists())
@@ -106,12 +117,8 @@ def _publish(job: Job, results: Results, directory: OutputDirectory) -> ExitStat
     is_comparison = job.arguments.command == "compare"
     profiles = paper.profile_methods(job, results.records) if is_comparison else []
     summary = create_summary(results, profiles)
-    with directory.open_staged_text(REPORT) as file:
-        file.write(pages.render_report(results, summary, profiles))
-    with directory.open_staged_text(SAMPLES) as file:
-        write_samples(results, file)
-    with directory.open_staged_text(RESULTS) as file:
-        print(json.dumps(summary, indent=2, allow_nan=False), file=file)
+    report = pages.render_report(results, summary, profiles)
+    directory.stage_results(report, generate_columns(results), summary)
     directory.publish()
     console.print_results(results, summary, directory.path / REPORT)
     if not all(check["passed"] for check in summary.get("fail_under", [])):

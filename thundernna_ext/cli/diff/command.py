@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -19,10 +18,10 @@ from ..reporting.attacks import NORM_NAMES
 from ..reporting.charts import Curve, Point, create_chart
 from ..reporting.console import print_warnings
 from ..reporting.pages import render_template
-from ..reporting.samples import VERDICT_NAMES, Column, write_columns
+from ..reporting.samples import VERDICT_NAMES
 from ..reporting.wording import format_percent
 from ..storage.directory import OutputDirectory
-from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS
+from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS, Column
 from .changes import summarize_changes
 from .runs import Run, read_run, validate_comparable
 
@@ -35,17 +34,16 @@ def run_diff(arguments: Namespace) -> ExitStatus:
     validate_comparable(before, after)
     summary = summarize_changes(before, after)
     directory = OutputDirectory(arguments.out, DistributedContext(), arguments.overwrite)
+    directory.validate_inputs(
+        run.path / name for run in (before, after) for name in (RESULTS, SAMPLES)
+    )
     with directory.acquire_lock():
-        directory.validate([before.path / RESULTS, after.path / RESULTS])
+        directory.validate_results()
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         directory.discard_progress()
-        with directory.open_staged_text(REPORT) as file:
-            file.write(_render_page(before, after, summary))
-        with directory.open_staged_text(SAMPLES) as file:
-            write_columns(_generate_columns(before, after, summary), file)
-        with directory.open_staged_text(RESULTS) as file:
-            print(json.dumps(summary, indent=2), file=file)
+        report = _render_page(before, after, summary)
+        directory.stage_results(report, _generate_columns(before, after, summary), summary)
         directory.publish()
     print(format_columns([HEADINGS, *(cells for _, cells in _format_rows(summary))]))
     print(_create_headline(summary))

@@ -62,6 +62,15 @@ def load_classifier(
     return classifier
 
 
+def list_model_files(spec: str) -> list[Path]:
+    """Return the local paths that `spec` can denote: a Python file, or a saved directory."""
+    source, _, name = spec.partition(":")
+    if source not in HUB_LOADERS:
+        return [Path(spec.rpartition(":")[0])]
+    directory = Path(name.removeprefix("local-dir:"))
+    return [directory, *directory.glob("*")]
+
+
 def _call_factory(path: Path, name: str) -> Any:
     if not path.is_file():
         raise ValueError(f"there is no model file {path}")

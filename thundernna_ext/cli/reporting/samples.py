@@ -1,37 +1,23 @@
-"""Writes samples.csv, one row at a time."""
+"""The columns of samples.csv, as iterators so that it is written one row at a time."""
 
 from __future__ import annotations
 
-import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import repeat
-from typing import Any, TextIO
 
 import numpy as np
 
 from thundernna_ext.evaluation import Verdict
 from thundernna_ext.evaluation.budgets import format_budget
 
-from ..storage.layout import IMAGES
+from ..storage.layout import IMAGES, Column
 from .attacks import describe_attack
 from .results import Results
 
 VERDICT_NAMES = {int(verdict): verdict.name.lower() for verdict in Verdict}
-Column = tuple[str, Iterable[Any]]  # heading and cells
 
 
-def write_samples(results: Results, file: TextIO) -> None:
-    write_columns(_generate_columns(results), file)
-
-
-def write_columns(columns: Iterable[Column], file: TextIO) -> None:
-    headings, cells = zip(*columns, strict=True)
-    writer = csv.writer(file)
-    writer.writerow(headings)
-    writer.writerows(zip(*cells, strict=True))
-
-
-def _generate_columns(results: Results) -> Iterator[Column]:
+def generate_columns(results: Results) -> Iterator[Column]:
     job, columns = results.job, results.records.columns
     class_names = [escape_formula(name) for name in job.classes.names]
     verdicts, predictions = columns["verdicts"], columns["predictions"]
@@ -65,6 +51,7 @@ def _generate_columns(results: Results) -> Iterator[Column]:
     if len(job.series) == 1:
         yield "attack", repeat(describe_attack(job)["description"], len(verdicts))
         yield "fooled_by", columns["fooled_by"]
+    yield "preprocessing", repeat(job.classifier.describe_preprocessing(), len(verdicts))
 
 
 def escape_formula(text: str) -> str:

@@ -6,12 +6,14 @@ commits by renaming the staging directory. An uncommitted log is rolled back.
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -20,7 +22,8 @@ from filelock import FileLock, Timeout
 from thundernna_ext.evaluation.distributed import DistributedContext
 
 from . import layout
-from .layout import IMAGES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS
+from .dependencies import find_dependent_path
+from .layout import IMAGES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS, Column
 
 LOCK, OWNER = f"{PROGRESS}/lock", f"{PROGRESS}/owner"
 STAGED, COMMITTED = f"{PROGRESS}/staged", f"{PROGRESS}/committed"
@@ -48,9 +51,7 @@ class OutputDirectory:
 
     def _lock_disk(self, run_id: str, stack: ExitStack) -> None:
         progress = self.path / PROGRESS
-        created = [
-            path for path in self.path.absolute().joinpath(PROGRESS).parents if not path.exists()
-        ]
+        created = [path for path in progress.absolute().parents if not path.exists()]
         progress.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / LOCK)
@@ -63,29 +64,37 @@ class OutputDirectory:
                 "choose another --out"
             ) from None
         self.is_owner = True
-        stack.callback(_remove_empty_directories, [progress, *created])
+        stack.callback(_remove_paths, Path.rmdir, [progress, *created])
         stack.callback(lock.release)
-        stack.callback(_remove_files, [self.path / OWNER, self.path / LOCK])
+        stack.callback(_remove_paths, Path.unlink, [self.path / OWNER, self.path / LOCK])
         if (self.path / COMMITTED).exists():
             self.discard_progress()
         self._roll_back()
         (self.path / OWNER).write_text(json.dumps({"run": run_id}))
 
-    def validate(self, input_paths: Iterable[Path]) -> None:
-        """Raise if this run would replace its own inputs, a user's file, or results unasked."""
-        existing = [self.path / name for name in (RESULTS, REPORT, SAMPLES)]
-        existing = [path for path in existing if os.path.lexists(path)]
-        for path in existing:
+    def validate_inputs(self, paths: Iterable[Path], image_names: Iterable[str] = ()) -> None:
+        """Raise if the run could delete or replace one of `paths`, or a link that leads to it.
+
+        Call it before `acquire_lock` too, which rolls back an interrupted transaction.
+        """
+        names = [RESULTS, REPORT, SAMPLES, PROGRESS, *self._partition_images()[0]]
+        names += (f"{IMAGES}/{name}" for name in image_names)
+        names += chain.from_iterable(self._read_rename_log())
+        entries = chain((self.path / name for name in names), [(self.path / PROGRESS).resolve()])
+        if path := find_dependent_path(paths, entries):
+            raise ValueError(
+                f"{path} is both read and replaced by a run in {self.path}; choose another --out"
+            )
+
+    def validate_results(self) -> None:
+        """Raise if this run would replace a user's file, or earlier results without --overwrite."""
+        existing = [name for name in (RESULTS, REPORT, SAMPLES) if self._has_entry(name)]
+        for path in map(self.path.joinpath, existing):
             if not layout.is_command_output(path):
                 raise ValueError(f"{path} was not written by thundernna; choose another --out")
-        has_images = layout.is_saved_image_directory(self.path / IMAGES)
-        for path in input_paths:
-            for output in [*existing, *[self.path / IMAGES] * has_images]:
-                if path.resolve().is_relative_to(output.resolve()):
-                    raise ValueError(f"{path} is both read and replaced; choose another --out")
-        if existing and not self.overwrite and not (self.path / SETTINGS).exists():
+        if existing and not self.overwrite and not self._has_entry(SETTINGS):
             raise ValueError(
-                f"{self.path} holds earlier results ({existing[0].name}); choose another --out, or "
+                f"{self.path} holds earlier results ({existing[0]}); choose another --out, or "
                 "pass --overwrite to replace them"
             )
 
@@ -94,12 +103,19 @@ class OutputDirectory:
         if not names or layout.has_format_1_attack(self.path):
             return
         saved, foreign = self._partition_images()
-        conflicts = set(foreign).intersection(f"{IMAGES}/{name}" for name in names)
+        conflicts = self._find_conflicts((f"{IMAGES}/{name}" for name in names), saved)
         if foreign and (conflicts or not saved):
             raise ValueError(
                 f"{self.path / IMAGES} holds files that no attack wrote "
                 f"({min(conflicts or foreign)}); move them, or choose another --out"
             )
+
+    def _has_entry(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)
+
+    def _find_conflicts(self, names: Iterable[str], saved: Iterable[str]) -> list[str]:
+        """Return the `names` that exist, also behind a directory link, and are not `saved`."""
+        return list(filter(self._has_entry, set(names).difference(saved)))
 
     def _partition_images(self) -> tuple[list[str], list[str]]:
         """Split the files under images/ into those that the last run saved and all others."""
@@ -122,8 +138,17 @@ class OutputDirectory:
     def stage_file(self, name: str, content: bytes) -> None:
         self.write_atomically(f"{NEW}/{name}", content)
 
+    def stage_results(self, report: str, columns: Iterable[Column], summary: object) -> None:
+        with self._open_staged_text(REPORT) as file:
+            file.write(report)
+        with self._open_staged_text(SAMPLES) as file:
+            headings, cells = zip(*columns, strict=True)
+            csv.writer(file).writerows(chain([headings], zip(*cells, strict=True)))
+        with self._open_staged_text(RESULTS) as file:
+            print(json.dumps(summary, indent=2, allow_nan=False), file=file)
+
     @contextmanager
-    def open_staged_text(self, name: str) -> Iterator[TextIO]:
+    def _open_staged_text(self, name: str) -> Iterator[TextIO]:
         path = self.path / NEW / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -141,7 +166,7 @@ class OutputDirectory:
         old_names, new_names = [RESULTS, REPORT, SAMPLES], [SAMPLES, REPORT, RESULTS]
         if foreign or (self.path / IMAGES).is_symlink():
             staged_images = list(_list_files(self.path / NEW, IMAGES))
-            if conflicts := set(foreign).intersection(staged_images):
+            if conflicts := self._find_conflicts(staged_images, saved):
                 raise ValueError(f"{self.path / min(conflicts)} would be overwritten; move it")
             old_names, new_names = old_names + saved, staged_images + new_names
         elif saved or (self.path / NEW / IMAGES).exists():
@@ -149,7 +174,7 @@ class OutputDirectory:
         renames = [(name, f"{OLD}/{name}") for name in old_names] + [
             (f"{NEW}/{name}", name) for name in new_names
         ]
-        renames = [pair for pair in renames if os.path.lexists(self.path / pair[0])]
+        renames = [pair for pair in renames if self._has_entry(pair[0])]
         self.write_atomically(RENAME_LOG, json.dumps({"renames": renames}).encode())
         try:
             for source, destination in renames:
@@ -159,11 +184,12 @@ class OutputDirectory:
             self._roll_back()
         self.discard_progress()
 
+    def _read_rename_log(self) -> list[list[str]]:
+        return layout.read_json(self.path / RENAME_LOG).get("renames", [])
+
     def _roll_back(self) -> None:
-        for source, destination in reversed(
-            layout.read_json(self.path / RENAME_LOG).get("renames", [])
-        ):
-            if os.path.lexists(self.path / destination) and not os.path.lexists(self.path / source):
+        for source, destination in reversed(self._read_rename_log()):
+            if self._has_entry(destination) and not self._has_entry(source):
                 self._rename(destination, source)
         (self.path / RENAME_LOG).unlink(missing_ok=True)
 
@@ -192,13 +218,7 @@ def _list_files(root: Path, name: str) -> Iterator[str]:
         yield from (f"{prefix}/{file}" for file in files)
 
 
-def _remove_files(paths: Iterable[Path]) -> None:
+def _remove_paths(remove: Callable[[Path], None], paths: Iterable[Path]) -> None:
     for path in paths:
-        with suppress(OSError):  # Windows cannot delete a file that is open.
-            path.unlink()
-
-
-def _remove_empty_directories(paths: Iterable[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.rmdir()
+        with suppress(OSError):  # A directory that is not empty, or an open file on Windows.
+            remove(path)

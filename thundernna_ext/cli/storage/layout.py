@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ SIGNATURES = {
     SAMPLES: (b"file,label,label_name,",),
     REPORT: (b"<!doctype html>", b'<link rel="icon" href="data:,">'),
 }
+Column = tuple[str, Iterable[Any]]  # The heading and cells of a column of samples.csv.
 
 
 def read_json(path: Path) -> dict[str, Any]:
