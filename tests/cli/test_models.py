@@ -173,3 +173,25 @@ def test_model_output_overrides_the_detection(run_cli, image_directory):
 def test_exported_model_is_accepted(run_cli, image_directory):
     exported = run_cli("attack", image_directory, "--model", get_model_spec("create_exported"))
     assert exported.rows == run_cli("attack", image_directory, out="expected").rows
+
+
+@pytest.mark.parametrize("problem_type", ["multi_label_classification", "regression"])
+@pytest.mark.parametrize("source", ["hf", "transfer", "module", "function", "compiled"])
+def test_other_problem_types_are_refused(run_cli, image_directory, tmp_path, problem_type, source):
+    directory = tmp_path / "saved"
+    network = save_hugging_face_model(directory, transformers.ViTImageProcessor(size=8))
+    (tmp_path / "net.py").write_text(
+        "import torch, transformers\nfrom tests.cli.factories import create_linear\n"
+        f"module = transformers.ResNetForImageClassification.from_pretrained({str(directory)!r})\n"
+        "function = lambda: lambda images: module(images).logits\n"
+        "compiled = lambda: torch.compile(module, backend='eager')\n"
+        "transfer = create_linear(class_count=3)"
+    )
+    options = ["--model", f"hf:{directory}" if source == "hf" else f"{tmp_path}/net.py:{source}"]
+    options += ["--transfer-to", f"hf:{directory}"] if source == "transfer" else []
+    assert run_cli("attack", image_directory, *options, out="single_label").status == 0
+    network.config.problem_type = problem_type
+    network.save_pretrained(directory)
+    run = run_cli("attack", image_directory, *options)
+    assert run.status == 2 and not run.out.exists()
+    assert f"problem_type={problem_type!r}" in run.text and 'task="multilabel"' in run.text

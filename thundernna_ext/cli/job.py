@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from .inputs import fingerprint, labels
 from .inputs.archive import ArchiveDataset
 from .inputs.classes import ClassIndex, read_class_file
 from .inputs.classifier import Classifier
-from .inputs.dataset import Dataset
+from .inputs.dataset import Dataset, has_uniform_size
 from .inputs.discovery import ARRAY_SUFFIX, create_output_names
 from .inputs.images import convert_to_float, convert_to_uint8
 from .inputs.model_sources import Overrides, load_classifier
@@ -122,6 +123,7 @@ class Job:
             "files": files.hexdigest(),
             "labels": self.labels.source,
             "size": self.classifier.size,
+            "resized": self.classifier.resizes,
             "mean": self.classifier.mean,
             "std": self.classifier.std,
             "eps": None
@@ -136,6 +138,8 @@ class Job:
                 fingerprint.hash_weights(each, each.preprocess(self.first_image).to(self.device))
                 for each in self.transfer_classifiers.values()
             ]
+            or None,
+            "transfer_resized": [each.resizes for each in self.transfer_classifiers.values()]
             or None,
         }
 
@@ -154,13 +158,21 @@ def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> 
     classifier = load_classifier(arguments.model, device, overrides)
     classifier = replace(classifier, output=arguments.model_output or "auto")
     classifier, class_count = classifier.detect_channel_count(image, device)
+    classifier.validate_single_label(image, device)
     if arguments.classes:
         names, ids = read_class_file(arguments.classes, class_count)
         classifier = replace(classifier, class_names=names, class_ids=ids)
     classes = ClassIndex(class_count, classifier.class_names, classifier.class_ids)
     job_labels = _read_labels(arguments, dataset, classes)
+    # Computed before `resizes` is set, so the checkpoint's probe depends on this image alone.
     first_image = convert_to_float(classifier.preprocess(image)).to(device)
-    pixel_count = first_image[0].numel() if classifier.size else dataset.count_max_pixels()
+    classifier = _select_resizing(classifier, dataset, job_labels)
+    transfer_classifiers = {}
+    for spec in arguments.transfer_to:
+        other = _load_transfer_classifier(spec, overrides, first_image, class_count)
+        transfer_classifiers[spec] = _select_resizing(other, dataset, job_labels, classifier.size)
+    sizes = [] if classifier.size else map(dataset.read_stored_size, job_labels.indices)
+    pixel_count = max(first_image[0].numel(), max(map(math.prod, sizes), default=0))
     job = Job(
         arguments,
         dataset,
@@ -169,10 +181,7 @@ def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> 
         classes,
         _create_series(arguments, classifier),
         _resolve_target(arguments.target, classes),
-        {
-            spec: _load_transfer_classifier(spec, overrides, first_image, class_count)
-            for spec in arguments.transfer_to
-        },
+        transfer_classifiers,
         device,
         arguments.batch_size or get_pool_size(len(first_image) * pixel_count),
         first_image,
@@ -182,17 +191,28 @@ def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> 
     return job
 
 
+def _select_resizing(
+    classifier: Classifier,
+    dataset: Dataset,
+    job_labels: labels.Labels,
+    input_size: tuple[int, int] | None = None,
+) -> Classifier:
+    """Resize every image unless all have the model's size, as the images that a run saves do.
+
+    `input_size` is the size of all images if another model has preprocessed them.
+    """
+    if classifier.size is None or input_size == classifier.size:
+        return classifier
+    is_uniform = not input_size and has_uniform_size(dataset, job_labels.indices, classifier.size)
+    return replace(classifier, resizes=not is_uniform)
+
+
 def _read_first_image(dataset: Dataset) -> Image.Image | Tensor:
-    images: list[Image.Image | Tensor] = []
-
-    def keep_image(image: Image.Image | Tensor) -> Tensor:
-        images.append(image)
-        return torch.empty(0)
-
     for index, name in enumerate(dataset.names):
-        reason = f"{name}: {dataset.load_images([index], keep_image)[0]}"
-        if images:
-            return images[0]
+        (image,) = dataset.load_images([index], lambda image: image)
+        if not isinstance(image, str):
+            return image
+        reason = f"{name}: {image}"
     raise ValueError(f"none of the images in {dataset.path} can be read ({reason})")
 
 
@@ -221,6 +241,7 @@ def _load_transfer_classifier(
 ) -> Classifier:
     classifier = load_classifier(spec, image.device, Overrides(), fallback)
     classifier, own_class_count = classifier.detect_channel_count(image, image.device)
+    classifier.validate_single_label(image, image.device)
     if own_class_count != class_count:
         raise ValueError(
             f"--transfer-to {spec} has {own_class_count} classes and --model has {class_count}; "

@@ -94,4 +94,9 @@ def _compare_classes(before: Run, after: Run, eps: float) -> list[dict[str, Any]
 
 
 def _describe_run(run: Run) -> dict[str, Any]:
-    return {"directory": str(run.path)} | {key: run.settings[key] for key in ("model", "weights")}
+    return {
+        "directory": str(run.path),
+        "model": run.settings["model"],
+        "weights": run.settings["weights"],
+        "preprocessing": run.summary.get("preprocessing", "not recorded"),
+    }

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from thundernna_ext import Attack
 
-from .images import convert_to_image, convert_to_tensor
+from .images import convert_to_image, convert_to_tensor, get_size
+
+UNSUPPORTED_PROBLEM_TYPES = "multi_label_classification", "regression"
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,16 @@ class Classifier:
     class_names: Sequence[str] = ()
     class_ids: Sequence[str] = ()
     output: str = "auto"
+    resizes: bool = False  # whether images that already have `size` are resized and cropped too
 
     def preprocess(self, image: Image.Image | Tensor) -> Tensor:
-        """Return [C, H, W]. An image of the model's size is unchanged, so saved ones reload."""
+        """Return [C, H, W]."""
+        needs_resize = self.size and (self.resizes or get_size(image) != self.size)
         if isinstance(image, Tensor):
-            if self.size in (None, image.shape[1:]) and len(image) in (1, self.channel_count):
+            if not needs_resize and len(image) in (1, self.channel_count):
                 return image.expand(self.channel_count or -1, -1, -1)
             image = convert_to_image(image).convert("RGB")
-        if self.size and image.size != self.size[::-1]:
+        if self.size and needs_resize:
             if self.resize:
                 image = self.resize(image)
             else:
@@ -64,9 +70,32 @@ class Classifier:
             "and width, pass --size."
         )
 
+    def validate_single_label(self, image: Image.Image | Tensor, device: torch.device) -> None:
+        """Raise if a transformers module that runs, in any wrapper, declares another task."""
+        modules: list[Any] = []
+        with (
+            catch_warnings(action="ignore"),  # torch.compile warns of global hooks.
+            register_module_forward_pre_hook(lambda module, _: modules.append(module)),
+        ):
+            self.compute_logits(self.preprocess(image)[None].to(device))
+        for module in modules:
+            problem_type = getattr(getattr(module, "config", None), "problem_type", None)
+            # One sigmoid output is a binary classifier, whatever its problem type.
+            if problem_type in UNSUPPORTED_PROBLEM_TYPES and module.config.num_labels > 1:
+                raise ValueError(
+                    f"the model's configuration has problem_type={problem_type!r}, and the command "
+                    "evaluates single-label classifiers only; for a multi-label model, call "
+                    'thundernna_ext.evaluate(..., task="multilabel") from Python'
+                )
+
     def describe_preprocessing(self) -> str:
-        size = "{}x{}".format(*self.size) if self.size else "their own size"
+        if not self.size:
+            geometry = "not resized, since the model declares no input size"
+        elif self.resizes:
+            geometry = "all resized to the model's {}x{}".format(*self.size)
+        else:
+            geometry = "not resized or cropped, since all have the model's {}x{}".format(*self.size)
         if not self.mean:
-            return f"images at {size}, not normalised"
+            return f"{geometry}; not normalized"
         mean, std = ([round(value, 4) for value in each or ()] for each in (self.mean, self.std))
-        return f"images at {size}, mean {mean}, std {std}"
+        return f"{geometry}; mean {mean}, std {std}"

@@ -16,7 +16,7 @@ from torch import Tensor
 from . import images
 from .discovery import abbreviate_list, find_images, is_image_name
 
-Preprocess = Callable[[Image.Image | Tensor], Tensor]
+type Transform[T] = Callable[[Image.Image | Tensor], T]
 
 
 class Dataset(Protocol):
@@ -24,13 +24,14 @@ class Dataset(Protocol):
     names: list[str]
     notes: list[str]
 
-    def load_images(self, indices: Iterable[int], preprocess: Preprocess) -> list[Tensor | str]:
-        """Return each preprocessed image, or the reason why it cannot be read."""
+    def load_images[T](self, indices: Iterable[int], transform: Transform[T]) -> list[T | str]:
+        """Return each transformed image, or the reason why it cannot be read."""
 
     def compute_checksums(self, indices: Iterable[int]) -> list[bytes]:
         """Return a digest of each image's content, which copying the data does not change."""
 
-    def count_max_pixels(self) -> int: ...
+    def read_stored_size(self, index: int) -> tuple[int, ...]:
+        """Return (height, width) without decoding, before EXIF rotation; (0, 0) if unknown."""
 
 
 @dataclass
@@ -41,10 +42,10 @@ class DirectoryDataset:
     bit_depth: int | None = None
     notes: list[str] = field(default_factory=list)
 
-    def load_images(self, indices: Iterable[int], preprocess: Preprocess) -> list[Tensor | str]:
-        def load_image(index: int) -> Tensor | str:
+    def load_images[T](self, indices: Iterable[int], transform: Transform[T]) -> list[T | str]:
+        def load_image(index: int) -> T | str:
             try:
-                return preprocess(images.read_image(self.path / self.names[index], self.bit_depth))
+                return transform(images.read_image(self.path / self.names[index], self.bit_depth))
             except images.UnreadableImageError as error:
                 return str(error)
 
@@ -56,8 +57,19 @@ class DirectoryDataset:
 
         return list(chain.from_iterable(self.executor.map(hash_files, batched(indices, 64))))
 
-    def count_max_pixels(self) -> int:
-        return max(images.count_pixels(self.path / name) for name in self.names)
+    def read_stored_size(self, index: int) -> tuple[int, ...]:
+        return images.read_stored_size(self.path / self.names[index])
+
+
+def has_uniform_size(dataset: Dataset, indices: Iterable[int], size: tuple[int, int]) -> bool:
+    """Whether every readable image among `indices` has `size`, as (height, width)."""
+    for index in indices:
+        # The header suffices if it matches and EXIF rotation cannot change the size.
+        if not dataset.read_stored_size(index) == size == size[::-1]:
+            (actual,) = dataset.load_images([index], images.get_size)
+            if actual != size and not isinstance(actual, str):
+                return False
+    return True
 
 
 def open_directory(path: Path, executor: Executor, bit_depth: int | None) -> DirectoryDataset:

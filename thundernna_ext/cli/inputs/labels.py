@@ -69,13 +69,8 @@ def read_table_labels(path: Path, names: Sequence[str], classes: ClassIndex) -> 
 
 
 def read_archive_labels(archive: ArchiveDataset, classes: ClassIndex) -> Labels:
-    array, image_count = archive.labels, len(archive.names)
+    array, image_count = archive.read_labels(), len(archive.names)
     if array is None:
-        if archive.other_keys:
-            raise ValueError(
-                f"none of the arrays {archive.other_keys} is named as the labels of "
-                f"{archive.description}; name the pair 'images' and 'labels', or pass --no-labels"
-            )
         return use_predictions(archive.names)
     is_matrix = array.ndim == 2 and array.shape[1] == classes.count and array.dtype.kind in "biuf"
     if is_matrix and ((array == 1).sum(1) == 1).all() and np.count_nonzero(array) == len(array):

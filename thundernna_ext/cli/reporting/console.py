@@ -24,10 +24,10 @@ LABEL_SOURCES = {
 
 
 def print_job(job: Job) -> None:
-    preprocessing = job.classifier.describe_preprocessing()
-    print(f"{job.arguments.model} on {job.device}: {len(job.names)} {preprocessing}.")
+    print(f"{job.arguments.model} on {job.device}: {len(job.names)} images.")
+    print(f"Preprocessing: {job.classifier.describe_preprocessing()}.")
     for spec, classifier in job.transfer_classifiers.items():
-        print(f"Transfer to {spec}: {classifier.describe_preprocessing()}.")
+        print(f"Preprocessing for {spec}: {classifier.describe_preprocessing()}.")
     print(f"Labels come from {LABEL_SOURCES[job.labels.source]}.", flush=True)
 
 

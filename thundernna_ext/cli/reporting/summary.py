@@ -52,6 +52,7 @@ def create_summary(results: Results, profiles: list[dict[str, Any]]) -> dict[str
             for index, reason in sorted(records.skipped.items())
         ],
         "images_checksum": hashlib.sha256(checksums.data).hexdigest(),
+        "preprocessing": job.classifier.describe_preprocessing(),
         "seed": job.arguments.seed,
         "settings": {key: value for key, value in job.settings.items() if key != "command"},
         "run": {
@@ -95,6 +96,7 @@ def _summarize_attack(results: Results) -> dict[str, Any]:
             summary["transfer"].append(
                 {
                     "model": spec,
+                    "preprocessing": job.transfer_classifiers[spec].describe_preprocessing(),
                     "clean_accuracy": float(is_correct.mean()),
                     "accuracy": float((predictions == columns["label"]).mean()),
                     **_count_successes(is_success, is_attacked & (columns["label"] != job.target)),
