@@ -15,7 +15,7 @@ from .directory import OutputDirectory
 from .layout import PROGRESS, SETTINGS, has_format_1_attack, read_json
 from .records import Records, merge_records
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 # Relative to the largest logit. Another kind of device rounds differently, as TF32 does.
 PROBE_TOLERANCE, CROSS_DEVICE_PROBE_TOLERANCE = 1e-4, 2e-2
 
@@ -45,20 +45,15 @@ class Checkpoint:
             if has_format_1_attack(directory.path):
                 migration.delete_unrecorded_images(self.job, directory)
             directory.discard_progress()
-        elif "format" in stored:
-            changed = _find_changed_keys(stored, settings)
-            is_same_model = changed or _is_same_output(stored["probe"], probe)
-            self._refuse_changes(changed if is_same_model else ["the model's outputs"])
-            return
         else:
-            # Format 1 hashed modification times, and no weights of a function.
-            unverifiable = {"files": settings["files"]}
-            if stored["weights"] == migration.EMPTY_HASH:
-                unverifiable["weights"] = settings["weights"]
-            self._refuse_changes(_find_changed_keys(stored | unverifiable, settings))
-            parts = migration.convert_parts(self.job, directory)
-            self._refuse_changes([] if parts is not None else ["images, labels or weights"])
-            migration.replace_parts(self.job, directory, parts or {})
+            stored = migration.convert_settings(stored, settings | {"probe": probe})
+            self._refuse_changes(_find_changed_keys(stored, settings))
+            if not _is_same_output(stored["probe"], probe):
+                self._refuse_changes(["the model's outputs"])
+            if stored["format"] == CHECKPOINT_FORMAT:
+                return
+            if not migration.convert_parts(self.job, directory, stored["format"]):
+                self._refuse_changes(["images, labels or weights"])
         content = {"format": CHECKPOINT_FORMAT, **settings, "probe": probe}
         directory.write_atomically(SETTINGS, json.dumps(content).encode())
 

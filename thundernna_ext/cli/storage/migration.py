@@ -1,16 +1,13 @@
-"""Converts the checkpoint of a run that was interrupted under format 1.
+"""Converts the checkpoint of a run that was interrupted under an earlier format.
 
-Its hash of the files includes modification times, which copying changes. So each stored row is
-verified against the image instead: by its label, clean prediction and confidence.
+Format 1 hashed modification times, which copying changes, so each of its rows is verified against
+the image instead: by its label, clean prediction and confidence. Formats 1 and 2 never resized an
+image of the model's size, and decoded some files differently; those images are attacked again.
 """
-
-from __future__ import annotations
 
 import hashlib
 import json
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,14 +15,13 @@ from torch import Tensor
 
 from thundernna_ext.evaluation import Verdict
 
-from ..inputs.images import convert_to_float
 from ..job import Job
 from .directory import NEW, OutputDirectory
 from .layout import IMAGES, PROGRESS, read_json
-from .records import Records
 
 EMPTY_HASH = hashlib.sha256().hexdigest()
 FORMAT_1_CASCADE = "earlier cascade"
+CHANGED_DECODER_SUFFIXES = ".tif", ".tiff", ".pgm", ".pnm", ".ppm"
 # A confidence within the first tolerance verifies its row. Up to the second, the difference may be
 # another device's rounding, so the image is attacked again, as it is if the confidence saturates.
 MATCH_TOLERANCE, ROUNDING_TOLERANCE, SATURATED_CONFIDENCE = 1e-5, 1e-2, 0.9999
@@ -33,42 +29,46 @@ MATCH_TOLERANCE, ROUNDING_TOLERANCE, SATURATED_CONFIDENCE = 1e-5, 1e-2, 0.9999
 Row = dict[str, Any]
 
 
-def convert_parts(job: Job, directory: OutputDirectory) -> dict[Path, Records] | None:
-    """Return the rows to keep from each part, or None if a row contradicts this job."""
-    converted = {}
-    for path in sorted((directory.path / PROGRESS).glob("*.part")):
-        part = read_json(path)
-        if "columns" in part:  # converted before an interruption
-            converted[path] = Records.from_json(part)
+class _MismatchError(Exception):
+    """A stored row contradicts the job."""
+
+
+def convert_settings(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """Take from `current` the values that the stored format lacks or cannot verify."""
+    stored = {key: current[key] for key in ("resized", "transfer_resized")} | stored
+    if "format" in stored:
+        return stored
+    # Format 1 hashed no weights of a function.
+    keys = ["files", "probe"] + ["weights"] * (stored["weights"] == EMPTY_HASH)
+    return stored | {key: current[key] for key in keys} | {"format": 1}
+
+
+def convert_parts(job: Job, directory: OutputDirectory, stored_format: int) -> bool:
+    """Keep the valid rows of each part. Return False, with no change, if one contradicts `job`."""
+    parts = {path: read_json(path) for path in (directory.path / PROGRESS).glob("*.part")}
+    try:
+        kept = {path: _select_rows(job, directory, part) for path, part in parts.items()}
+    except _MismatchError:
+        return False
+    for path, rows in kept.items():
+        dropped = set(parts[path].get("columns", {}).get("index", ())) - {r["index"] for r in rows}
+        for index in dropped if job.output_names else ():
+            (directory.path / NEW / IMAGES / job.output_names[index]).unlink(missing_ok=True)
+        if not rows:
+            path.unlink()
             continue
-        rows = _verify_rows(job, part.get("rows", []))
-        if rows is None:
-            return None
-        if job.series[0].method == "cascade":  # Today's cascade may break the survivors.
-            rows = [row for row in rows if max(row["verdicts"]) <= Verdict.FOOLED]
-        if job.output_names:
-            rows = [row for row in rows if _has_image(job, directory, row["index"])]
-        converted[path] = _convert_rows(job, rows, part)
-    return converted
-
-
-def replace_parts(job: Job, directory: OutputDirectory, parts: dict[Path, Records]) -> None:
-    for path, records in parts.items():
-        indices = records.list_indices()
-        for index in indices if job.output_names else ():
-            name = f"{IMAGES}/{job.output_names[index]}"
+        for row in rows if stored_format == 1 and job.output_names else ():
+            name = f"{IMAGES}/{job.output_names[row['index']]}"
             if (directory.path / name).exists():
                 directory.stage_file(name, (directory.path / name).read_bytes())
-        if len(indices):
-            # A part is named after its first index, which a later batch may now begin with.
-            directory.write_atomically(
-                f"{PROGRESS}/{path.name}", json.dumps(records.to_json()).encode()
-            )
-            path.replace(path.with_name(f"{indices.min():012}.part"))
-        else:
-            path.unlink()
-    delete_unrecorded_images(job, directory)
-    print("Resuming a run of format 1: verified rows are kept, except a cascade's survivors.")
+        content = json.dumps(_create_part(job, rows, parts[path]))
+        directory.write_atomically(f"{PROGRESS}/{path.name}", content.encode())
+        # A part is named after its first index, which a later batch may now begin with.
+        path.replace(path.with_name(f"{min(row['index'] for row in rows):012}.part"))
+    if stored_format == 1:
+        delete_unrecorded_images(job, directory)
+        print("Resuming a run of format 1: verified rows are kept, except a cascade's survivors.")
+    return True
 
 
 def delete_unrecorded_images(job: Job, directory: OutputDirectory) -> None:
@@ -77,52 +77,66 @@ def delete_unrecorded_images(job: Job, directory: OutputDirectory) -> None:
         (directory.path / IMAGES / name).unlink(missing_ok=True)
 
 
-def _has_image(job: Job, directory: OutputDirectory, index: int) -> bool:
-    name = f"{IMAGES}/{job.output_names[index]}"
-    return any(os.path.exists(root / name) for root in (directory.path, directory.path / NEW))
-
-
-def _verify_rows(job: Job, rows: list[Row]) -> list[Row] | None:
-    if any(row["index"] >= len(job.names) for row in rows):
-        return None
-    verified = []
-    for row, pixels in zip(rows, job.load_images(row["index"] for row in rows), strict=True):
-        labels = job.labels.values
-        if isinstance(pixels, str) or (labels is not None and labels[row["index"]] != row["label"]):
-            return None
-        probabilities = _compute_probabilities(job, pixels)
-        error = max(
-            abs(float(value) - row["confidence"])
-            for value in (probabilities[row["clean"] % len(probabilities)], probabilities.max())
-        )
-        if error <= MATCH_TOLERANCE and row["confidence"] < SATURATED_CONFIDENCE:
-            verified.append(row)
-        # A randomised model never repeats its confidence.
-        elif error > ROUNDING_TOLERANCE and torch.allclose(
-            probabilities, _compute_probabilities(job, pixels)
-        ):
-            return None
-    return verified
-
-
-def _compute_probabilities(job: Job, pixels: Tensor) -> Tensor:
-    images = convert_to_float(pixels)[None].to(job.device)
-    return job.classifier.compute_logits(images)[0].softmax(0)
-
-
-def _convert_rows(job: Job, rows: list[Row], part: dict[str, Any]) -> Records:
+def _select_rows(job: Job, directory: OutputDirectory, part: dict[str, Any]) -> list[Row]:
+    if columns := part.get("columns"):
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [row for row in rows if _is_row_valid(job, row, is_input_verified=True)]
+    rows = [row for row in part.get("rows", []) if _is_row_valid(job, row, is_input_verified=False)]
     method = job.series[0].method
-    method = FORMAT_1_CASCADE if method == "cascade" else method
+    if method == "cascade":  # The current cascade may fool the survivors.
+        rows = [row for row in rows if max(row["verdicts"]) <= Verdict.FOOLED]
+        method = FORMAT_1_CASCADE
     for row in rows:
         row["fooled_by"] = method if Verdict.FOOLED in row["verdicts"] else ""
         row |= {"distance": math.nan, "gradient_passes": 0, "forward_passes": 0}
-    names = {job.names[row["index"]] for row in rows}
-    return Records.from_json(
-        {
-            "columns": {key: [row[key] for row in rows] for key in (rows[0] if rows else ())},
-            "skipped": {},
-            "examples": [each for each in part.get("examples", []) if each["file"] in names],
-            "notes": [],
-            "seconds": part.get("seconds", 0.0),
-        }
+    return [row for row in rows if not job.output_names or _has_image(job, directory, row["index"])]
+
+
+def _has_image(job: Job, directory: OutputDirectory, index: int) -> bool:
+    name = f"{IMAGES}/{job.output_names[index]}"
+    return any((root / name).exists() for root in (directory.path, directory.path / NEW))
+
+
+def _is_row_valid(job: Job, row: Row, is_input_verified: bool) -> bool:
+    index, labels = row["index"], job.labels.values
+    if index >= len(job.names) or (labels is not None and labels[index] != row["label"]):
+        raise _MismatchError
+    size = sorted(job.dataset.read_stored_size(job.labels.indices[index]))
+    classifiers = job.classifier, *job.transfer_classifiers.values()
+    if any(each.resizes and sorted(each.size or ()) == size for each in classifiers):
+        return False
+    has_new_decoder = job.names[index].lower().endswith(CHANGED_DECODER_SUFFIXES)
+    if is_input_verified and not has_new_decoder:
+        return True
+    (pixels,) = job.load_images([index])
+    if isinstance(pixels, str):
+        if has_new_decoder:
+            return False
+        raise _MismatchError
+    probabilities = _compute_probabilities(job, pixels)
+    error = max(
+        abs(float(value) - row["confidence"])
+        for value in (probabilities[row["clean"] % len(probabilities)], probabilities.max())
     )
+    # A randomized model never repeats its confidence.
+    is_different = error > ROUNDING_TOLERANCE and not has_new_decoder
+    if is_different and torch.allclose(probabilities, _compute_probabilities(job, pixels)):
+        raise _MismatchError
+    return error <= MATCH_TOLERANCE and row["confidence"] < SATURATED_CONFIDENCE
+
+
+def _compute_probabilities(job: Job, pixels: Tensor) -> Tensor:
+    images = job.convert_to_inputs(pixels[None].to(job.device), "pixels")
+    return job.classifier.compute_logits(images)[0].softmax(0)
+
+
+def _create_part(job: Job, rows: list[Row], stored: dict[str, Any]) -> dict[str, Any]:
+    """Skipped images are left out, so that they are read again."""
+    names = {job.names[row["index"]] for row in rows}
+    return {
+        "columns": {key: [row[key] for row in rows] for key in rows[0]},
+        "skipped": {},
+        "examples": [each for each in stored.get("examples", []) if each["file"] in names],
+        "notes": stored.get("notes", []),
+        "seconds": stored.get("seconds", 0.0),
+    }
