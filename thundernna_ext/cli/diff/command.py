@@ -45,29 +45,23 @@ def run_diff(arguments: Namespace) -> ExitStatus:
         report = _render_page(before, after, summary)
         directory.stage_results(report, _generate_columns(before, after, summary), summary)
         directory.publish()
-    print(format_columns([HEADINGS, *(cells for _, cells in _format_rows(summary))]))
+    print(format_columns([HEADINGS, *map(_format_row, (summary["clean"], *summary["budgets"]))]))
     print(_create_headline(summary))
     print_warnings(summary["notes"])
     print(f"Report: {directory.path / REPORT}")
     return ExitStatus.SUCCESS
 
 
-def _format_rows(summary: dict[str, Any]) -> list[tuple[dict[str, Any], list[str]]]:
+def _format_row(comparison: dict[str, Any]) -> list[str]:
     return [
-        (
-            each,
-            [
-                format_budget(each["eps"]) if "eps" in each else "clean",
-                format_percent(each["before_range"]),
-                format_percent(each["after_range"]),
-                f"{100 * each['change']:+.1f}",
-                _format_interval(each),
-                f"{each['p_value']:.2g}",
-                str(each["gained"]),
-                str(each["lost"]),
-            ],
-        )
-        for each in (summary["clean"], *summary["budgets"])
+        format_budget(comparison["eps"]) if "eps" in comparison else "clean",
+        format_percent(comparison["before_range"]),
+        format_percent(comparison["after_range"]),
+        f"{100 * comparison['change']:+.1f}",
+        _format_interval(comparison),
+        f"{comparison['p_value']:.2g}",
+        str(comparison["gained"]),
+        str(comparison["lost"]),
     ]
 
 
@@ -102,15 +96,12 @@ def _render_page(before: Run, after: Run, summary: dict[str, Any]) -> str:
     old, new = (run.get_verdicts(summary["focus_eps"]) for run in (before, after))
     was_robust, is_robust = old == Verdict.ROBUST, new == Verdict.ROBUST
 
+    def describe_image(index: Any) -> tuple[str, ...]:
+        name = after.label_names[after.labels[index]]
+        return after.files[index], name, VERDICT_NAMES[old[index]], VERDICT_NAMES[new[index]]
+
     def list_images(mask: np.ndarray) -> tuple[int, list[tuple[str, ...]]]:
-        return int(mask.sum()), [
-            (
-                after.files[i],
-                after.label_names[after.labels[i]],
-                *map(VERDICT_NAMES.__getitem__, (old[i], new[i])),
-            )
-            for i in np.flatnonzero(mask)[:LISTED_COUNT]
-        ]
+        return int(mask.sum()), list(map(describe_image, np.flatnonzero(mask)[:LISTED_COUNT]))
 
     method = after.summary["budgets"][0]["method"]
     return render_template(
@@ -119,7 +110,7 @@ def _render_page(before: Run, after: Run, summary: dict[str, Any]) -> str:
         headline=_create_headline(summary),
         attack=after.summary.get("attack", {}).get("description", method),
         chart=create_chart(curves, f"{NORM_NAMES[norm]} budget", "Accuracy", norm=norm),
-        rows=_format_rows(summary),
+        rows=[(each, _format_row(each)) for each in (summary["clean"], *summary["budgets"])],
         listed_count=LISTED_COUNT,
         changed_images={
             "Lost": list_images(was_robust & ~is_robust),

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import math
 
+from scipy.special import bdtr
+
 from thundernna_ext.evaluation.report import Z_95
 
 
 def compute_mcnemar_p_value(gained: int, lost: int) -> float:
     """Return the two-sided exact p-value: a binomial test on the discordant pairs."""
-    total = gained + lost
-    log_scale = math.lgamma(total + 1) - total * math.log(2)
-    tail = math.fsum(
-        math.exp(log_scale - math.lgamma(k + 1) - math.lgamma(total - k + 1))
-        for k in range(min(gained, lost) + 1)
-    )
-    return min(1.0, 2 * tail)
+    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5)))
 
 
 def compute_tango_interval(gained: int, lost: int, sample_count: int) -> tuple[float, float]:

@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from .dataset import Transform
+from .images import Transform
 from .rasters import is_in_range
 
 ROLE_WORDS = {
@@ -32,7 +33,7 @@ class ArchiveDataset:
     def __init__(self, path: Path, split: str | None, stack: ExitStack) -> None:
         self.path = path
         with self._report_invalid_file():
-            self._archive = stack.enter_context(np.lib.npyio.NpzFile(path))
+            self._archive: Any = np.lib.npyio.NpzFile(stack.enter_context(path.open("rb")))
             # Seeking within a member disables zipfile's own CRC check.
             if member := self._archive.zip.testzip():
                 raise ValueError(f"bad CRC in {member}")

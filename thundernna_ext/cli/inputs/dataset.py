@@ -1,37 +1,18 @@
-"""The interface of an image source, and its implementation for a directory."""
+"""Image sources: a directory, or an `ArchiveDataset` with the same methods."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import batched, chain
 from pathlib import Path
-from typing import Protocol
-
-from PIL import Image
-from torch import Tensor
 
 from . import images
+from .archive import ArchiveDataset
 from .discovery import abbreviate_list, find_images, is_image_name
-
-type Transform[T] = Callable[[Image.Image | Tensor], T]
-
-
-class Dataset(Protocol):
-    path: Path
-    names: list[str]
-    notes: list[str]
-
-    def load_images[T](self, indices: Iterable[int], transform: Transform[T]) -> list[T | str]:
-        """Return each transformed image, or the reason why it cannot be read."""
-
-    def compute_checksums(self, indices: Iterable[int]) -> list[bytes]:
-        """Return a digest of each image's content, which copying the data does not change."""
-
-    def read_stored_size(self, index: int) -> tuple[int, ...]:
-        """Return (height, width) without decoding, before EXIF rotation; (0, 0) if unknown."""
+from .images import Transform
 
 
 @dataclass
@@ -43,6 +24,8 @@ class DirectoryDataset:
     notes: list[str] = field(default_factory=list)
 
     def load_images[T](self, indices: Iterable[int], transform: Transform[T]) -> list[T | str]:
+        """Return each transformed image, or the reason why it cannot be read."""
+
         def load_image(index: int) -> T | str:
             try:
                 return transform(images.read_image(self.path / self.names[index], self.bit_depth))
@@ -59,6 +42,9 @@ class DirectoryDataset:
 
     def read_stored_size(self, index: int) -> tuple[int, ...]:
         return images.read_stored_size(self.path / self.names[index])
+
+
+Dataset = DirectoryDataset | ArchiveDataset
 
 
 def has_uniform_size(dataset: Dataset, indices: Iterable[int], size: tuple[int, int]) -> bool:
@@ -85,10 +71,10 @@ def open_directory(path: Path, executor: Executor, bit_depth: int | None) -> Dir
     return DirectoryDataset(path, names, executor, bit_depth, notes)
 
 
-def describe_excluded(subject: str, names: Sequence[str], count: int | None = None) -> list[str]:
+def describe_excluded(subject: str, names: Sequence[str]) -> list[str]:
     """Return a note on the items that are in none of the figures, if there are any."""
-    count = len(names) if count is None else count
-    return [f"{subject}, and so left out: {count} ({abbreviate_list(names)})."] if count else []
+    note = f"{subject}, and so left out: {len(names)} ({abbreviate_list(names)})."
+    return [note] if names else []
 
 
 def _hash_file(path: Path) -> bytes:

@@ -6,7 +6,7 @@ import io
 import struct
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,7 @@ DECODER_ERRORS = (
 )  # fmt: skip
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIFF_SIGNATURES = b"II", b"MM"
+type Transform[T] = Callable[[Image.Image | Tensor], T]
 
 # `rasters.validate_size` enforces the size limit, and corrupt metadata is ignored.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

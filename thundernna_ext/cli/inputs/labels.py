@@ -42,13 +42,12 @@ def read_table_labels(path: Path, names: Sequence[str], classes: ClassIndex) -> 
         is_label=lambda text: parse_integer(text) is not None or text in classes.names,
     )
     values = np.full(len(names), UNLABELLED)
-    missing_files: list[str] = []  # the first few only
-    missing_count = 0
+    missing_files = []
     for line, file, text in rows:
         try:
             index = files.find_image(file)
             if index is None:
-                missing_files, missing_count = [*missing_files, file][:4], missing_count + 1
+                missing_files.append(file)
                 continue
             label = resolve_class(text)
             if values[index] not in (UNLABELLED, label):
@@ -63,8 +62,7 @@ def read_table_labels(path: Path, names: Sequence[str], classes: ClassIndex) -> 
             f"{abbreviate_list(names)}"
         )
     labels = _select_labelled("table", values, names, f"Images with no row in {path.name}")
-    subject = f"Rows of {path.name} with no image"
-    labels.notes += describe_excluded(subject, missing_files, missing_count)
+    labels.notes += describe_excluded(f"Rows of {path.name} with no image", missing_files)
     return labels
 
 
@@ -130,7 +128,5 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
 
 def _select_labelled(source: str, values: np.ndarray, names: Sequence[str], subject: str) -> Labels:
     indices, excluded = np.flatnonzero(values != UNLABELLED), np.flatnonzero(values == UNLABELLED)
-    notes = describe_excluded(
-        subject, [names[index] for index in excluded[:4].tolist()], len(excluded)
-    )
+    notes = describe_excluded(subject, [names[index] for index in excluded])
     return Labels(source, indices, values[indices], notes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,30 +21,25 @@ WEAKEST_CLASS_COUNT = 10
 # With fewer images, a class's 95% interval spans more than half of the scale.
 MIN_CLASS_SIZE = 10
 SPACE_LABELS = {"normalized": "Budget in normalised space", "pixels": "Budget in pixels"}
-
-
-@cache
-def _get_environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        budget=format_budget,
-        distance=wording.format_distance,
-        percent=wording.format_percent,
-        norm_name=NORM_NAMES.get,
-        describe_check=describe_check,
-        describe_target=wording.describe_target,
-    )
-    return environment
+ENVIRONMENT = Environment(
+    loader=PackageLoader(__package__, ""),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+ENVIRONMENT.filters.update(
+    budget=format_budget,
+    distance=wording.format_distance,
+    percent=wording.format_percent,
+    norm_name=NORM_NAMES.get,
+    describe_check=describe_check,
+    describe_target=wording.describe_target,
+)
 
 
 def render_template(name: str, summary: dict[str, Any], **values: Any) -> str:
-    return _get_environment().get_template(name).render(summary, **values)
+    return ENVIRONMENT.get_template(name).render(summary, **values)
 
 
 def render_report(results: Results, summary: dict[str, Any], profiles: list[dict[str, Any]]) -> str:

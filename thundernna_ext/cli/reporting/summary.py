@@ -6,7 +6,6 @@ import hashlib
 import platform
 from collections import Counter
 from contextlib import suppress
-from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -111,7 +110,6 @@ def _count_successes(is_success: np.ndarray, is_attacked: np.ndarray) -> dict[st
     return {"attacked": attacked, "succeeded": succeeded, "success_rate": rate}
 
 
-@cache
 def _get_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:

@@ -18,12 +18,6 @@ def format_distance(distance: float, norm: str) -> str:
     return f"{distance * 255:.3g}/255" if norm == "linf" else f"{distance:.3g}"
 
 
-def find_breaking_index(summary: dict[str, Any]) -> int | None:
-    """Return the index of the first budget that fools half of the correctly classified images."""
-    budgets, correct_count = summary["budgets"], summary["correct"]
-    return next((i for i, each in enumerate(budgets) if 2 * each["fooled"] >= correct_count), None)
-
-
 def create_headline(summary: dict[str, Any]) -> str:
     """Say where the model breaks: where half of its correct predictions are lost."""
     budgets, attack = summary["budgets"], summary["attack"]
@@ -41,7 +35,7 @@ def create_headline(summary: dict[str, Any]) -> str:
         return f"{clean} The model breaks at {distance}, the budget that halves its accuracy."
     if len(budgets) == 1:
         return f"{clean} Accuracy{under} is {describe_point(0, 'a budget of ')}."
-    index = find_breaking_index(summary)
+    index = next((i for i, b in enumerate(budgets) if 2 * b["fooled"] >= summary["correct"]), None)
     if index is None:
         return (
             f"{clean} No measured budget is shown to halve it{under}: accuracy is still "
