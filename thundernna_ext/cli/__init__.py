@@ -4,8 +4,6 @@ The path of an image: `inputs` (listed, labelled, decoded) -> `pipeline` (attack
 evaluators) -> `storage` (checkpointed, then published) -> `reporting`.
 """
 
-from __future__ import annotations
-
 import ctypes
 import io
 import platform

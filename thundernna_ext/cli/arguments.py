@@ -1,7 +1,5 @@
 """The command line's grammar. Imports nothing slow."""
 
-from __future__ import annotations
-
 import math
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Runs `demo`, `attack`, `evaluate` or `compare` from start to finish."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`--fail-under`: compares robust accuracy with a limit at each budget."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from typing import Any
 

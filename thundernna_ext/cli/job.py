@@ -1,7 +1,5 @@
 """A command's inputs and attacks, validated before anything is written."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from argparse import Namespace

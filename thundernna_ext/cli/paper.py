@@ -1,7 +1,5 @@
 """What `compare` adds to the success curves: each attack's time and its grid of examples."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

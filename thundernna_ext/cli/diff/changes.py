@@ -1,7 +1,5 @@
 """What changed between two comparable runs: the contents of the comparison's results.json."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Writes and prints the comparison of two runs."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Inference on the difference of two proportions that were measured on the same samples."""
 
-from __future__ import annotations
-
 import math
 
 from scipy.special import bdtr

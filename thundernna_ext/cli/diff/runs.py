@@ -1,7 +1,5 @@
 """Reads a finished run, and checks that two runs are comparable."""
 
-from __future__ import annotations
-
 import csv
 import sys
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """A model's classes: reading their names, and finding one by id, name or index."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Image sources: a directory, or an `ArchiveDataset` with the same methods."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor

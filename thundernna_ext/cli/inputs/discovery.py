@@ -1,7 +1,5 @@
 """Lists the image files below a directory and names their adversarial copies."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import unicodedata

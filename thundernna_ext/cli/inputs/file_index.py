@@ -1,7 +1,5 @@
 """Finds the image that a label table refers to, by path, file name or stem."""
 
-from __future__ import annotations
-
 import posixpath
 from array import array
 from bisect import bisect_left

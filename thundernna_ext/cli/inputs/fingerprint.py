@@ -1,7 +1,5 @@
 """Identifies a model, so that a run never resumes with a different one."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any

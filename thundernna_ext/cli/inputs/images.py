@@ -1,7 +1,5 @@
 """Decodes image files to [C, H, W] tensors and encodes tensors as files."""
 
-from __future__ import annotations
-
 import io
 import struct
 import warnings

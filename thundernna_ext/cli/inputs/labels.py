@@ -1,7 +1,5 @@
 """Each image's label: from a table, class directories or an array, or none."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Loads a model by name from timm, torchvision, Hugging Face or a Python file."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence

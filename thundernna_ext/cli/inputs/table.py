@@ -1,7 +1,5 @@
 """Reads a label table as people and spreadsheets save it, one row at a time."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

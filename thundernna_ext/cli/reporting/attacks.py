@@ -1,7 +1,5 @@
 """Describes the attack of a run, and what accuracy under it means."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from thundernna_ext import Attack

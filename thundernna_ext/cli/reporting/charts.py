@@ -4,8 +4,6 @@ Budgets lie on a linear axis. Measured points are markers with no line between t
 that is known at every budget is a line.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Statistics of each image's smallest perturbation."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

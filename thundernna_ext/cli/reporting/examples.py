@@ -1,7 +1,5 @@
 """Example images for the report, small enough to embed."""
 
-from __future__ import annotations
-
 import base64
 import io
 from typing import Any

@@ -1,7 +1,5 @@
 """Renders report.html: one page that loads nothing from outside it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

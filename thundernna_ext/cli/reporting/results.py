@@ -1,7 +1,5 @@
 """The totals of a finished run, from its records."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """The columns of samples.csv, as iterators so that it is written one row at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import repeat
 

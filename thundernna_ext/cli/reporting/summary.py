@@ -1,7 +1,5 @@
 """The contents of results.json."""
 
-from __future__ import annotations
-
 import hashlib
 import platform
 from collections import Counter

@@ -1,7 +1,5 @@
 """Sentences and number formats that the console and the HTML pages share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The finished batches of a run, which outlive the process so that the run can resume."""
 
-from __future__ import annotations
-
 import json
 from pathlib import PurePath
 from typing import Any

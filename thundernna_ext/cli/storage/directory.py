@@ -4,8 +4,6 @@ New files are staged under .progress/staged/new. Publishing logs a list of renam
 commits by renaming the staging directory. An uncommitted log is rolled back.
 """
 
-from __future__ import annotations
-
 import csv
 import json
 import os

@@ -1,7 +1,5 @@
 """The names in an output directory, and how to recognise the files that the command wrote."""
 
-from __future__ import annotations
-
 import csv
 import json
 from collections.abc import Iterable
