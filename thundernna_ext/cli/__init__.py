@@ -1,6 +1,6 @@
 """The `thundernna` command.
 
-The path of an image: `inputs` (listed, labelled, decoded) -> `pipeline` (attacked by the `job`'s
+The path of an image: `inputs` (listed, labeled, decoded) -> `pipeline` (attacked by the `job`'s
 evaluators) -> `storage` (checkpointed, then published) -> `reporting`.
 """
 

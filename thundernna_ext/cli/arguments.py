@@ -83,7 +83,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     compare = add_command("compare", "run the paper's four attacks side by side")
     for flag, default, text in (
         ("--eps", "0.25/255 1/255 4/255", "budgets in pixels"),
-        ("--normalized-eps", "0.1 0.2 0.3 0.4 0.5", "budgets in the model's normalised space"),
+        ("--normalized-eps", "0.1 0.2 0.3 0.4 0.5", "budgets in the model's normalized space"),
     ):
         values = [parse_budget(word) for word in default.split()]
         compare.add_argument(
@@ -101,7 +101,7 @@ def _add_input_options(parser: ArgumentParser) -> None:
     add("--bit-depth", type=parse_count, help="significant bits in files of 16 or more bits")
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory")
-    add("--mean", type=float, nargs="+", help="normalisation, instead of the model's own")
+    add("--mean", type=float, nargs="+", help="normalization, instead of the model's own")
     add("--std", type=float, nargs="+", help="required with --mean")
     add("--size", type=parse_count, help="side of the square input, instead of the model's own")
     add("--model-output", choices=("logits", "probabilities"), help="default: detected")

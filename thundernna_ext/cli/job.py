@@ -43,7 +43,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Job:
-    """An image's index is its position in `names`, which lists the labelled images only."""
+    """An image's index is its position in `names`, which lists the labeled images only."""
 
     arguments: Namespace
     dataset: Dataset

@@ -46,7 +46,7 @@ def _profile_method(job: Job, series: Series, images: Tensor, labels: Tensor) ->
     durations: list[float] = []  # The first is a warm-up.
     while len(durations) < 2 or (len(durations) < 10 and sum(durations[1:]) < 1):
         start_time = time.perf_counter()
-        attack(images, labels, eps=budgets[-1]).sum().item()  # item() synchronises with a GPU
+        attack(images, labels, eps=budgets[-1]).sum().item()  # item() synchronizes with a GPU
         durations.append(time.perf_counter() - start_time)
     return {
         "method": series.method,

@@ -25,7 +25,7 @@ class Classifier:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     size: tuple[int, int] | None = None  # height and width; None keeps each image's own
-    resize: Callable[[Image.Image], Image.Image] | None = None  # None scales and crops the centre
+    resize: Callable[[Image.Image], Image.Image] | None = None  # None scales and crops the center
     channel_count: int | None = None  # None until `detect_channel_count`
     class_names: Sequence[str] = ()
     class_ids: Sequence[str] = ()

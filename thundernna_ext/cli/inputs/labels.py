@@ -14,7 +14,7 @@ from .discovery import abbreviate_list, is_image_name
 from .file_index import FileIndex
 from .table import read_label_rows
 
-UNLABELLED = -1
+UNLABELED = -1
 
 
 @dataclass
@@ -39,7 +39,7 @@ def read_table_labels(path: Path, names: Sequence[str], classes: ClassIndex) -> 
         ),
         is_label=lambda text: parse_integer(text) is not None or text in classes.names,
     )
-    values = np.full(len(names), UNLABELLED)
+    values = np.full(len(names), UNLABELED)
     missing_files = []
     for line, file, text in rows:
         try:
@@ -48,18 +48,18 @@ def read_table_labels(path: Path, names: Sequence[str], classes: ClassIndex) -> 
                 missing_files.append(file)
                 continue
             label = resolve_class(text)
-            if values[index] not in (UNLABELLED, label):
+            if values[index] not in (UNLABELED, label):
                 raise ValueError(f"{file} has two different labels")
             values[index] = label
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
-    if (values == UNLABELLED).all():
+    if (values == UNLABELED).all():
         raise ValueError(
             f"no row of {path} names one of the images: it lists "
             f"{abbreviate_list(missing_files) or 'nothing'}, and the images are "
             f"{abbreviate_list(names)}"
         )
-    labels = _select_labelled("table", values, names, f"Images with no row in {path.name}")
+    labels = _select_labeled("table", values, names, f"Images with no row in {path.name}")
     labels.notes += describe_excluded(f"Rows of {path.name} with no image", missing_files)
     return labels
 
@@ -118,13 +118,13 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
         notes = ["Class directories are numbered in sort order, as in torchvision's ImageFolder."]
         if not classes.has_names:
             classes.names = directories
-    values = np.array([indices.get(name.partition("/")[0], UNLABELLED) for name in names])
-    labels = _select_labelled("folders", values, names, "Images outside the class directories")
+    values = np.array([indices.get(name.partition("/")[0], UNLABELED) for name in names])
+    labels = _select_labeled("folders", values, names, "Images outside the class directories")
     labels.notes += notes
     return labels
 
 
-def _select_labelled(source: str, values: np.ndarray, names: Sequence[str], subject: str) -> Labels:
-    indices, excluded = np.flatnonzero(values != UNLABELLED), np.flatnonzero(values == UNLABELLED)
+def _select_labeled(source: str, values: np.ndarray, names: Sequence[str], subject: str) -> Labels:
+    indices, excluded = np.flatnonzero(values != UNLABELED), np.flatnonzero(values == UNLABELED)
     notes = describe_excluded(subject, [names[index] for index in excluded])
     return Labels(source, indices, values[indices], notes)

@@ -184,12 +184,12 @@ def _load_hugging_face_model(name: str, size: int | None) -> Classifier:
     if missing := sorted(key for key in loading_info["missing_keys"] if "num_batches" not in key):
         raise ValueError(f"hf:{name} is not a trained classifier: it has no {missing[0]}")
     processor = AutoImageProcessor.from_pretrained(name)
-    is_grey = getattr(network.config, "num_channels", 3) == 1
-    is_bgr = getattr(processor, "do_flip_channel_order", False) and not is_grey
+    is_gray = getattr(network.config, "num_channels", 3) == 1
+    is_bgr = getattr(processor, "do_flip_channel_order", False) and not is_gray
 
     def process(image: Image.Image) -> Tensor:
         has_rgb_statistics = torch.tensor(getattr(processor, "image_mean", 0) or 0).numel() == 3
-        if is_grey and not has_rgb_statistics:
+        if is_gray and not has_rgb_statistics:
             image = image.convert("L")
         values = processor(image, return_tensors="pt")["pixel_values"][0].float()
         return values.flip(0) if is_bgr else values
@@ -199,7 +199,7 @@ def _load_hugging_face_model(name: str, size: int | None) -> Classifier:
 
     if size:
         _scale_processor(processor, *(size / side for side in process_color("black").shape[1:]))
-    # Processors express rescaling in many ways, so measure it, at the centre to avoid any padding.
+    # Processors express rescaling in many ways, so measure it, at the center to avoid any padding.
     black, white = process_color("black"), process_color("white")
     height, width = black.shape[1:]
     black, white = (each[:, height // 2, width // 2, None, None] for each in (black, white))
@@ -213,7 +213,7 @@ def _load_hugging_face_model(name: str, size: int | None) -> Classifier:
         [round(value, 6) for value in std.flatten().tolist()],
         (size, size) if size else (height, width),
         (lambda image: convert_to_image(process(image) * std + mean)) if is_resized else None,
-        1 if is_grey else 3,
+        1 if is_gray else 3,
         *_add_imagenet_synonyms(labels),
     )
 

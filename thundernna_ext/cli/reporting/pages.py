@@ -18,7 +18,7 @@ from .results import Results
 WEAKEST_CLASS_COUNT = 10
 # With fewer images, a class's 95% interval spans more than half of the scale.
 MIN_CLASS_SIZE = 10
-SPACE_LABELS = {"normalized": "Budget in normalised space", "pixels": "Budget in pixels"}
+SPACE_LABELS = {"normalized": "Budget in normalized space", "pixels": "Budget in pixels"}
 ENVIRONMENT = Environment(
     loader=PackageLoader(__package__, ""),
     autoescape=True,

@@ -1,4 +1,4 @@
-"""The names in an output directory, and how to recognise the files that the command wrote."""
+"""The names in an output directory, and how to recognize the files that the command wrote."""
 
 import csv
 import json
