@@ -195,3 +195,10 @@ def test_other_problem_types_are_refused(run_cli, image_directory, tmp_path, pro
     run = run_cli("attack", image_directory, *options)
     assert run.status == 2 and not run.out.exists()
     assert f"problem_type={problem_type!r}" in run.text and 'task="multilabel"' in run.text
+
+
+def test_results_may_be_written_beside_a_saved_model(run_cli, image_directory, tmp_path):
+    save_hugging_face_model(tmp_path / "out", transformers.ViTImageProcessor(size=8))
+    for _ in range(2):
+        run = run_cli("attack", image_directory, "--model", f"hf:{tmp_path}/out", "--overwrite")
+        assert run.status == 0 and (run.out / "config.json").exists()

@@ -18,7 +18,7 @@ from . import gate, paper
 from .exit_status import ExitStatus
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
-from .inputs.model_sources import list_model_files
+from .inputs.model_sources import get_model_path
 from .job import Job, create_job
 from .pipeline import attack_remaining_images
 from .reporting import console, pages
@@ -100,8 +100,7 @@ def _open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> D
 
 def _iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
     yield from filter(None, [dataset.path, arguments.labels, arguments.classes])
-    for spec in arguments.model, *arguments.transfer_to:
-        yield from list_model_files(spec)
+    yield from map(get_model_path, [arguments.model, *arguments.transfer_to])
     if isinstance(dataset, DirectoryDataset):
         yield from map(dataset.path.joinpath, dataset.names)
 

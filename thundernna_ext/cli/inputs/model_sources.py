@@ -60,13 +60,11 @@ def load_classifier(
     return classifier
 
 
-def list_model_files(spec: str) -> list[Path]:
-    """Return the local paths that `spec` can denote: a Python file, or a saved directory."""
+def get_model_path(spec: str) -> Path:
+    """Return the Python file or the saved directory in `spec`; a hub name need not exist."""
     source, _, name = spec.partition(":")
-    if source not in HUB_LOADERS:
-        return [Path(spec.rpartition(":")[0])]
-    directory = Path(name.removeprefix("local-dir:"))
-    return [directory, *directory.glob("*")]
+    is_hub_model = source in HUB_LOADERS
+    return Path(name.removeprefix("local-dir:") if is_hub_model else spec.rpartition(":")[0])
 
 
 def _call_factory(path: Path, name: str) -> Any:
