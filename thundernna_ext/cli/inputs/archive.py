@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,15 +32,16 @@ class ArchiveDataset:
     def __init__(self, path: Path, split: str | None, stack: ExitStack) -> None:
         self.path = path
         with self._report_invalid_file():
-            self._archive: Any = np.lib.npyio.NpzFile(stack.enter_context(path.open("rb")))
+            self._zip = stack.enter_context(zipfile.ZipFile(path))
             # Seeking within a member disables zipfile's own CRC check.
-            if member := self._archive.zip.testzip():
+            if member := self._zip.testzip():
                 raise ValueError(f"bad CRC in {member}")
+            self._archive = stack.enter_context(np.load(path))
         self._split = _select_split(path, self._archive.files, split)
         self._key = self._select_key("images", [self._split])
         self.description = f"{self._key!r} in {path}"
         with self._report_invalid_file():
-            self._file = stack.enter_context(self._archive.zip.open(f"{self._key}.npy"))
+            self._file = stack.enter_context(self._zip.open(f"{self._key}.npy"))
             is_version_1 = np.lib.format.read_magic(self._file) == (1, 0)
             self._shape, is_fortran_order, self._dtype = (
                 np.lib.format.read_array_header_1_0(self._file)

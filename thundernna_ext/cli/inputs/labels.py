@@ -126,5 +126,5 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
 
 def _select_labeled(source: str, values: np.ndarray, names: Sequence[str], subject: str) -> Labels:
     indices, excluded = np.flatnonzero(values != UNLABELED), np.flatnonzero(values == UNLABELED)
-    notes = describe_excluded(subject, [names[index] for index in excluded])
+    notes = describe_excluded(subject, [names[index] for index in excluded.tolist()])
     return Labels(source, indices, values[indices], notes)
