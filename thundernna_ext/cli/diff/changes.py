@@ -1,7 +1,5 @@
 """What changed between two comparable runs: the contents of the comparison's results.json."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -94,4 +92,9 @@ def _compare_classes(before: Run, after: Run, eps: float) -> list[dict[str, Any]
 
 
 def _describe_run(run: Run) -> dict[str, Any]:
-    return {"directory": str(run.path)} | {key: run.settings[key] for key in ("model", "weights")}
+    return {
+        "directory": str(run.path),
+        "model": run.settings["model"],
+        "weights": run.settings["weights"],
+        "preprocessing": run.summary.get("preprocessing", "not recorded"),
+    }

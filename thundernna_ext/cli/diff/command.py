@@ -1,8 +1,5 @@
 """Writes and prints the comparison of two runs."""
 
-from __future__ import annotations
-
-import json
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -19,10 +16,10 @@ from ..reporting.attacks import NORM_NAMES
 from ..reporting.charts import Curve, Point, create_chart
 from ..reporting.console import print_warnings
 from ..reporting.pages import render_template
-from ..reporting.samples import VERDICT_NAMES, Column, write_columns
+from ..reporting.samples import VERDICT_NAMES
 from ..reporting.wording import format_percent
 from ..storage.directory import OutputDirectory
-from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS
+from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS, Column
 from .changes import summarize_changes
 from .runs import Run, read_run, validate_comparable
 
@@ -35,41 +32,34 @@ def run_diff(arguments: Namespace) -> ExitStatus:
     validate_comparable(before, after)
     summary = summarize_changes(before, after)
     directory = OutputDirectory(arguments.out, DistributedContext(), arguments.overwrite)
+    directory.validate_inputs(
+        run.path / name for run in (before, after) for name in (RESULTS, SAMPLES)
+    )
     with directory.acquire_lock():
-        directory.validate([before.path / RESULTS, after.path / RESULTS])
+        directory.validate_results()
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         directory.discard_progress()
-        with directory.open_staged_text(REPORT) as file:
-            file.write(_render_page(before, after, summary))
-        with directory.open_staged_text(SAMPLES) as file:
-            write_columns(_generate_columns(before, after, summary), file)
-        with directory.open_staged_text(RESULTS) as file:
-            print(json.dumps(summary, indent=2), file=file)
+        report = _render_page(before, after, summary)
+        directory.stage_results(report, _generate_columns(before, after, summary), summary)
         directory.publish()
-    print(format_columns([HEADINGS, *(cells for _, cells in _format_rows(summary))]))
+    print(format_columns([HEADINGS, *map(_format_row, (summary["clean"], *summary["budgets"]))]))
     print(_create_headline(summary))
     print_warnings(summary["notes"])
     print(f"Report: {directory.path / REPORT}")
     return ExitStatus.SUCCESS
 
 
-def _format_rows(summary: dict[str, Any]) -> list[tuple[dict[str, Any], list[str]]]:
+def _format_row(comparison: dict[str, Any]) -> list[str]:
     return [
-        (
-            each,
-            [
-                format_budget(each["eps"]) if "eps" in each else "clean",
-                format_percent(each["before_range"]),
-                format_percent(each["after_range"]),
-                f"{100 * each['change']:+.1f}",
-                _format_interval(each),
-                f"{each['p_value']:.2g}",
-                str(each["gained"]),
-                str(each["lost"]),
-            ],
-        )
-        for each in (summary["clean"], *summary["budgets"])
+        format_budget(comparison["eps"]) if "eps" in comparison else "clean",
+        format_percent(comparison["before_range"]),
+        format_percent(comparison["after_range"]),
+        f"{100 * comparison['change']:+.1f}",
+        _format_interval(comparison),
+        f"{comparison['p_value']:.2g}",
+        str(comparison["gained"]),
+        str(comparison["lost"]),
     ]
 
 
@@ -104,15 +94,12 @@ def _render_page(before: Run, after: Run, summary: dict[str, Any]) -> str:
     old, new = (run.get_verdicts(summary["focus_eps"]) for run in (before, after))
     was_robust, is_robust = old == Verdict.ROBUST, new == Verdict.ROBUST
 
+    def describe_image(index: Any) -> tuple[str, ...]:
+        name = after.label_names[after.labels[index]]
+        return after.files[index], name, VERDICT_NAMES[old[index]], VERDICT_NAMES[new[index]]
+
     def list_images(mask: np.ndarray) -> tuple[int, list[tuple[str, ...]]]:
-        return int(mask.sum()), [
-            (
-                after.files[i],
-                after.label_names[after.labels[i]],
-                *map(VERDICT_NAMES.__getitem__, (old[i], new[i])),
-            )
-            for i in np.flatnonzero(mask)[:LISTED_COUNT]
-        ]
+        return int(mask.sum()), list(map(describe_image, np.flatnonzero(mask)[:LISTED_COUNT]))
 
     method = after.summary["budgets"][0]["method"]
     return render_template(
@@ -121,7 +108,7 @@ def _render_page(before: Run, after: Run, summary: dict[str, Any]) -> str:
         headline=_create_headline(summary),
         attack=after.summary.get("attack", {}).get("description", method),
         chart=create_chart(curves, f"{NORM_NAMES[norm]} budget", "Accuracy", norm=norm),
-        rows=_format_rows(summary),
+        rows=[(each, _format_row(each)) for each in (summary["clean"], *summary["budgets"])],
         listed_count=LISTED_COUNT,
         changed_images={
             "Lost": list_images(was_robust & ~is_robust),

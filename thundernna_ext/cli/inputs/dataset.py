@@ -1,36 +1,16 @@
-"""The interface of an image source, and its implementation for a directory."""
-
-from __future__ import annotations
+"""Image sources: a directory, or an `ArchiveDataset` with the same methods."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from itertools import batched, chain
 from pathlib import Path
-from typing import Protocol
-
-from PIL import Image
-from torch import Tensor
 
 from . import images
+from .archive import ArchiveDataset
 from .discovery import abbreviate_list, find_images, is_image_name
-
-Preprocess = Callable[[Image.Image | Tensor], Tensor]
-
-
-class Dataset(Protocol):
-    path: Path
-    names: list[str]
-    notes: list[str]
-
-    def load_images(self, indices: Iterable[int], preprocess: Preprocess) -> list[Tensor | str]:
-        """Return each preprocessed image, or the reason why it cannot be read."""
-
-    def compute_checksums(self, indices: Iterable[int]) -> list[bytes]:
-        """Return a digest of each image's content, which copying the data does not change."""
-
-    def count_max_pixels(self) -> int: ...
+from .images import Transform
 
 
 @dataclass
@@ -41,10 +21,12 @@ class DirectoryDataset:
     bit_depth: int | None = None
     notes: list[str] = field(default_factory=list)
 
-    def load_images(self, indices: Iterable[int], preprocess: Preprocess) -> list[Tensor | str]:
-        def load_image(index: int) -> Tensor | str:
+    def load_images[T](self, indices: Iterable[int], transform: Transform[T]) -> list[T | str]:
+        """Return each transformed image, or the reason why it cannot be read."""
+
+        def load_image(index: int) -> T | str:
             try:
-                return preprocess(images.read_image(self.path / self.names[index], self.bit_depth))
+                return transform(images.read_image(self.path / self.names[index], self.bit_depth))
             except images.UnreadableImageError as error:
                 return str(error)
 
@@ -56,8 +38,22 @@ class DirectoryDataset:
 
         return list(chain.from_iterable(self.executor.map(hash_files, batched(indices, 64))))
 
-    def count_max_pixels(self) -> int:
-        return max(images.count_pixels(self.path / name) for name in self.names)
+    def read_stored_size(self, index: int) -> tuple[int, ...]:
+        return images.read_stored_size(self.path / self.names[index])
+
+
+Dataset = DirectoryDataset | ArchiveDataset
+
+
+def has_uniform_size(dataset: Dataset, indices: Iterable[int], size: tuple[int, int]) -> bool:
+    """Whether every readable image among `indices` has `size`, as (height, width)."""
+    for index in indices:
+        # The header suffices if it matches and EXIF rotation cannot change the size.
+        if not dataset.read_stored_size(index) == size == size[::-1]:
+            (actual,) = dataset.load_images([index], images.get_size)
+            if actual != size and not isinstance(actual, str):
+                return False
+    return True
 
 
 def open_directory(path: Path, executor: Executor, bit_depth: int | None) -> DirectoryDataset:
@@ -73,10 +69,10 @@ def open_directory(path: Path, executor: Executor, bit_depth: int | None) -> Dir
     return DirectoryDataset(path, names, executor, bit_depth, notes)
 
 
-def describe_excluded(subject: str, names: Sequence[str], count: int | None = None) -> list[str]:
+def describe_excluded(subject: str, names: Sequence[str]) -> list[str]:
     """Return a note on the items that are in none of the figures, if there are any."""
-    count = len(names) if count is None else count
-    return [f"{subject}, and so left out: {count} ({abbreviate_list(names)})."] if count else []
+    note = f"{subject}, and so left out: {len(names)} ({abbreviate_list(names)})."
+    return [note] if names else []
 
 
 def _hash_file(path: Path) -> bytes:

@@ -1,12 +1,9 @@
 """The contents of results.json."""
 
-from __future__ import annotations
-
 import hashlib
 import platform
 from collections import Counter
 from contextlib import suppress
-from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -52,6 +49,7 @@ def create_summary(results: Results, profiles: list[dict[str, Any]]) -> dict[str
             for index, reason in sorted(records.skipped.items())
         ],
         "images_checksum": hashlib.sha256(checksums.data).hexdigest(),
+        "preprocessing": job.classifier.describe_preprocessing(),
         "seed": job.arguments.seed,
         "settings": {key: value for key, value in job.settings.items() if key != "command"},
         "run": {
@@ -95,6 +93,7 @@ def _summarize_attack(results: Results) -> dict[str, Any]:
             summary["transfer"].append(
                 {
                     "model": spec,
+                    "preprocessing": job.transfer_classifiers[spec].describe_preprocessing(),
                     "clean_accuracy": float(is_correct.mean()),
                     "accuracy": float((predictions == columns["label"]).mean()),
                     **_count_successes(is_success, is_attacked & (columns["label"] != job.target)),
@@ -109,7 +108,6 @@ def _count_successes(is_success: np.ndarray, is_attacked: np.ndarray) -> dict[st
     return {"attacked": attacked, "succeeded": succeeded, "success_rate": rate}
 
 
-@cache
 def _get_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:

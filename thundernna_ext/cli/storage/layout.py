@@ -1,9 +1,8 @@
-"""The names in an output directory, and how to recognise the files that the command wrote."""
-
-from __future__ import annotations
+"""The names in an output directory, and how to recognize the files that the command wrote."""
 
 import csv
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ SIGNATURES = {
     SAMPLES: (b"file,label,label_name,",),
     REPORT: (b"<!doctype html>", b'<link rel="icon" href="data:,">'),
 }
+Column = tuple[str, Iterable[Any]]  # The heading and cells of a column of samples.csv.
 
 
 def read_json(path: Path) -> dict[str, Any]:
