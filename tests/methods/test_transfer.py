@@ -1,4 +1,4 @@
-"""`method="transfer"` and lists of models. tests/reference checks its trajectory."""
+"""`method="transfer"` and lists of models. tests/reference/ checks its trajectory."""
 
 import pytest
 import torch

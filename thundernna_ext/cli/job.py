@@ -156,7 +156,6 @@ def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> 
     classifier = load_classifier(arguments.model, device, overrides)
     classifier = replace(classifier, output=arguments.model_output or "auto")
     classifier, class_count = classifier.detect_channel_count(image, device)
-    classifier.validate_single_label(image, device)
     if arguments.classes:
         names, ids = read_class_file(arguments.classes, class_count)
         classifier = replace(classifier, class_names=names, class_ids=ids)
@@ -239,7 +238,6 @@ def _load_transfer_classifier(
 ) -> Classifier:
     classifier = load_classifier(spec, image.device, Overrides(), fallback)
     classifier, own_class_count = classifier.detect_channel_count(image, image.device)
-    classifier.validate_single_label(image, image.device)
     if own_class_count != class_count:
         raise ValueError(
             f"--transfer-to {spec} has {own_class_count} classes and --model has {class_count}; "

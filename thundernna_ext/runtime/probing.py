@@ -8,6 +8,7 @@ from torch import Tensor
 from ..core.batch import move_to_device
 from ..core.codec import InputCodec
 from ..core.objectives.classification import get_classes
+from ..core.options import AttackOptions
 from ..core.state import Samples
 from ..engines.cache import ModelCacheEntry, get_cache_entry
 from ..models import ModelAdapter, ModelSpec, probe_model
@@ -66,7 +67,23 @@ def probe_spec(
         repeat_count,
         adapts,
     )
-    return None
+    return _validate_problem_type(adapter, codec.options)
+
+
+def _validate_problem_type(adapter: ModelAdapter, options: AttackOptions) -> None:
+    """A transformers model declares its task. With one output it is a binary classifier anyway."""
+    if not options.objective_type.is_classifier or options.output == "logits":
+        return
+    for config in (vars(module).get("config") for module in adapter.inventory.modules):
+        problem_type = getattr(config, "problem_type", None)
+        if (
+            problem_type in ("multi_label_classification", "regression")
+            and getattr(config, "num_labels", 1) > 1
+        ):
+            raise ValueError(
+                f"The model's configuration has problem_type={problem_type!r}. From Python, pass "
+                'task="multilabel" or task="custom"; if it has one class a sample, output="logits"'
+            )
 
 
 def store_spec(adapter: ModelAdapter, codec: InputCodec, samples: Samples, entry: Any) -> None:

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from warnings import catch_warnings
 
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from thundernna_ext import Attack
 
 from .images import convert_to_image, convert_to_tensor, get_size
-
-UNSUPPORTED_PROBLEM_TYPES = "multi_label_classification", "regression"
 
 
 @dataclass(frozen=True)
@@ -69,24 +65,6 @@ class Classifier:
             f"the model fails on the first image:\n{details}If the cause is the input's height "
             "and width, pass --size."
         )
-
-    def validate_single_label(self, image: Image.Image | Tensor, device: torch.device) -> None:
-        """Raise if a transformers module that runs, in any wrapper, declares another task."""
-        modules: list[Any] = []
-        with (
-            catch_warnings(action="ignore"),  # torch.compile warns of global hooks.
-            register_module_forward_pre_hook(lambda module, _: modules.append(module)),
-        ):
-            self.compute_logits(self.preprocess(image)[None].to(device))
-        for module in modules:
-            problem_type = getattr(getattr(module, "config", None), "problem_type", None)
-            # One sigmoid output is a binary classifier, whatever its problem type.
-            if problem_type in UNSUPPORTED_PROBLEM_TYPES and module.config.num_labels > 1:
-                raise ValueError(
-                    f"the model's configuration has problem_type={problem_type!r}, and the command "
-                    "evaluates single-label classifiers only; for a multi-label model, call "
-                    'thundernna_ext.evaluate(..., task="multilabel") from Python'
-                )
 
     def describe_preprocessing(self) -> str:
         if not self.size:
