@@ -16,17 +16,38 @@ def test_get_version_counts_writes_through_views():
     assert private_api.get_version(tensor) == version + 1
 
 
-def test_get_versions_and_view_base():
+def test_get_view_base():
     base = torch.zeros(4)
-    view = base[1:].add_(1)
-    assert private_api.get_versions([view, torch.zeros(1)]) == [private_api.get_version(base), 0]
-    assert private_api.get_view_base(view) is base and private_api.get_view_base(base) is None
+    assert private_api.get_view_base(base[1:]) is base and private_api.get_view_base(base) is None
 
 
-def test_get_compiled_original():
-    for model in (nn.Linear(1, 1), lambda x: x):
-        assert private_api.get_compiled_original(torch.compile(model, backend="eager")) is model
-        assert private_api.get_compiled_original(model) is None
+def test_disabled_compiler_compiles_nothing():
+    graphs = []
+    function = torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)
+    restore = private_api.disable_compiler()
+    function(torch.ones(1))
+    restore()
+    assert not graphs
+    function(torch.ones(1))
+    assert len(graphs) == 1
+
+
+def test_compiler_error_type_covers_a_graph_break():
+    function = torch.compile(lambda x: print(x), backend="eager", fullgraph=True)
+    with pytest.raises(private_api.get_compiler_error_type()):
+        function(torch.ones(1))
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+def test_quiet_hook_runs_and_is_not_the_callers():
+    calls, model = [], torch.compile(nn.ReLU(), backend="eager")
+    remove = private_api.register_quiet_pre_hook(lambda module, _: calls.append(module))
+    with torch.compiler.set_stance("force_eager"):
+        model(torch.ones(1))
+        assert len(calls) == 2 and not private_api.has_module_hooks([model])
+        remove()
+        model(torch.ones(1))
+    assert len(calls) == 2
 
 
 def test_module_tables_match_the_public_iterators():
@@ -35,10 +56,13 @@ def test_module_tables_match_the_public_iterators():
     modules = [nn.Sequential(nn.Linear(2, 2, bias=False), norm, norm)]
     private_api.extend_with_descendants_(modules, set())
     assert modules == list(modules[0].modules())
+    assert private_api.get_children(modules[0]) == list(modules[0])
     assert private_api.get_own_tensors(modules) == ([*modules[0].parameters()], [*norm.buffers()])
-    assert private_api.get_own_buffers(norm) == dict(norm.named_buffers())
-    names = [name for _, name, _ in private_api.get_persistent_buffer_slots(modules)]
-    assert names == ["running_mean", "running_var", "num_batches_tracked"]
+    names = [name for _, name, _ in private_api.get_state_slots([norm])]
+    assert names == [*norm.state_dict(), "cache"]
+    assert private_api.get_state_tensor(norm, "weight") is norm.weight
+    assert private_api.get_state_tensor(norm, "cache") is None
+    assert private_api.get_transient_buffers(norm) == {"cache": norm.cache}
 
 
 def test_local_and_global_hooks_are_found():
@@ -46,7 +70,6 @@ def test_local_and_global_hooks_are_found():
     assert not private_api.has_module_hooks(modules)
     with modules[0].register_forward_pre_hook(print):
         assert private_api.has_module_hooks(modules)
-        assert private_api.get_forward_hooks(modules) == [print]
     with nn.modules.module.register_module_forward_hook(print):
         assert private_api.has_module_hooks(modules)
 
@@ -59,18 +82,13 @@ def test_set_cudnn_enabled():
 
 @pytest.mark.parametrize("is_active", [False, True])
 def test_reentrant_checkpoint_bypass_is_reversible(is_active):
-    previous = private_api.bypass_reentrant_checkpoints(lambda: is_active)
+    restore = private_api.bypass_reentrant_checkpoints(lambda: is_active)
     try:
         output = checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True)
     finally:
-        private_api.restore_reentrant_checkpoints(previous)
+        restore()
     assert output.grad_fn.name().startswith("Sin" if is_active else "Checkpoint")
     assert "apply" not in vars(CheckpointFunction)
-
-
-def test_tree_functions_visit_every_leaf():
-    assert private_api.map_tree(max, {"a": (1, [5])}, {"a": (2, [3])}) == {"a": (2, [5])}
-    assert private_api.get_tree_leaves({"a": (1, [5])}) == [1, 5]
 
 
 def test_run_backward_differentiates_only_the_input():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.engines.test_fused import compute_output_and_grad, fuse_model, get_tensors
+from thundernna_ext.core.errors import UnsupportedError
 from thundernna_ext.engines.fused import FoldedWeights
 
 SHAPE = (4, 16, 4, 4)
@@ -110,7 +111,7 @@ def assert_equal_or_unsupported(model, x, dtype=torch.float32, tolerance=1e-3):
     try:
         function = fuse_model(model, FoldedWeights(get_tensors(model), dtype))
         actual = compute_output_and_grad(function, x)
-    except NotImplementedError:
+    except UnsupportedError:
         return False
     # In 16 bits, rounding moves values across the kinks, so only the outputs are compared.
     for index in range(2 if dtype == torch.float32 else 1):
@@ -170,7 +171,7 @@ def test_write_to_a_weight_is_detected(get_alias):
         return hidden
 
     function = fuse_model(model, FoldedWeights(get_tensors(layer), torch.float32))
-    with pytest.raises(NotImplementedError, match="writes in place"):
+    with pytest.raises(UnsupportedError, match="writes in place"):
         function(create_input("cpu"), None)
 
 

@@ -9,7 +9,7 @@ from tests import assets, toys
 from tests.engines.networks import NETWORKS, create_network
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, attack
-from thundernna_ext.engines import autotuning, policy
+from thundernna_ext.engines import policy
 from thundernna_ext.engines.eager import AutogradEngine
 from thundernna_ext.engines.profile import profile_model
 from thundernna_ext.engines.scaled import ScaledEngine
@@ -35,8 +35,8 @@ def compute_retained_gain(model, images, labels, adversarial, eps):
 def test_low_precision_is_kept_only_where_it_keeps_the_gain(device, name, monkeypatch):
     if not policy.has_fast_bfloat16(torch.device(device)):
         pytest.skip("no bfloat16 instructions")
-    dtypes = (torch.float16, torch.bfloat16) if device == "cuda" else (torch.bfloat16,)
-    monkeypatch.setattr(policy, "get_low_precision_dtypes", lambda *_: dtypes)
+    precisions = {"float16", "bfloat16"} if device == "cuda" else {"bfloat16", "mixed"}
+    monkeypatch.setattr(policy, "get_low_precisions", lambda *_: precisions)
     model, images = create_network(name, device), torch.rand(2, 3, 32, 32, device=device)
     labels = model(images.clone()).argmax(1)
     for _ in range(5):  # Enough for a CUDA graph.
@@ -65,7 +65,7 @@ def test_scaling_keeps_a_tiny_gradient_from_underflowing_in_float16():
 
 
 @pytest.mark.parametrize("early_stop", [False, True])
-def test_close_calls_end_on_the_callers_model(device, early_stop, monkeypatch):
+def test_samples_near_the_boundary_end_on_the_callers_model(device, early_stop, monkeypatch):
     model = assets.create_small_cnn().to(device)
     images, labels = toys.create_batch(model, (64, 3, 16, 16), device)
     run = Attack(
@@ -73,7 +73,9 @@ def test_close_calls_end_on_the_callers_model(device, early_stop, monkeypatch):
     ).run
     plain = run(images, labels)
     monkeypatch.setattr(EngineSelector, "is_low_precision", True)
-    monkeypatch.setattr("thundernna_ext.runtime.rounds._CLOSE_CALL_FRACTIONS", {torch.float32: 0.2})
+    monkeypatch.setattr(
+        "thundernna_ext.runtime.single_method._NEAR_BOUNDARY_FRACTIONS", {"float32": 0.2}
+    )
     refined = run(images, labels)
     is_refined = refined.gradient_passes > plain.gradient_passes
     assert 0 < is_refined.sum() < 32 and refined.gradient_passes.max() == 3 + 4
@@ -149,7 +151,7 @@ def test_a_model_that_cannot_be_rewritten_falls_back(case, device, obstacle):
 
 
 def test_a_model_that_needs_its_precision_keeps_it(case, monkeypatch):
-    monkeypatch.setattr(policy, "get_low_precision_dtypes", lambda *_: (torch.bfloat16,))
+    monkeypatch.setattr(policy, "get_low_precisions", lambda *_: {"bfloat16"})
     inner, images, labels = case
     inner[0].bias.data += 3000  # 16 bits lose the signal beside this offset.
     model = nn.Sequential(inner[0], WrappedModel(inner[1:], before=lambda x: x - 3000))
@@ -178,7 +180,7 @@ def test_control_flow_follows_the_data(case):
     ],
 )
 def test_the_profile_finds_host_syncs(function, requires_host_sync):
-    assert profile_model(function, torch.ones(1, 3))[0].requires_host_sync == requires_host_sync
+    assert profile_model(function, torch.ones(1, 3)).requires_host_sync == requires_host_sync
 
 
 def test_a_value_that_the_model_keeps_is_usable_afterwards(case):
@@ -205,22 +207,3 @@ def test_compile_makes_one_program_for_a_shrinking_batch(case):
     assert [result.engine for result in results] == ["compile"] * 2
     expected = Attack(model, engine="eager", **options).run(images, labels)
     assert torch.equal(results[1].success, expected.success)
-
-
-@pytest.mark.parametrize(("compile_seconds", "engine"), [(0.5, "compile"), (0.95, "fused")])
-def test_auto_compiles_only_after_a_long_run_and_a_measured_gain(
-    compile_seconds, engine, monkeypatch
-):
-    model = WrappedModel(assets.create_small_cnn(), before=torch.sin).eval()
-    run, timed = Attack(model, eps=0.01, precision="full").run, []
-
-    def time_engine(candidate, x):
-        timed.append(candidate.name)
-        return compile_seconds if candidate.name == "compile" else 1.0
-
-    monkeypatch.setattr(policy, "should_fuse", lambda *_: True)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(autotuning, "time_engine", time_engine)
-    monkeypatch.setitem(autotuning.MIN_ELAPSED_SECONDS, "cpu", 1e-6)
-    engines = [run(*toys.create_batch(model)).engine for _ in range(3)]
-    assert engines == ["fused", engine, engine] and timed == ["fused", "compile"]

@@ -8,7 +8,10 @@ from torch import nn
 from torchvision import transforms
 
 from tests import assets
+from thundernna_ext import Attack
+from thundernna_ext.core.errors import UnsupportedError, require
 from thundernna_ext.engines.sequential import create_sequential_engine
+from thundernna_ext.models.inventory import ModelInventory
 from thundernna_ext.ops import sequential
 
 # Each takes the channel count, a size in 1..3 and a flag.
@@ -136,20 +139,28 @@ UNSUPPORTED_CHANGES = {
 }
 
 
+def get_engine_name(model, x):
+    return Attack(model, eps=0.01, engine="sequential", bounds=None).run(x).engine
+
+
 @pytest.mark.parametrize("change", UNSUPPORTED_CHANGES)
 def test_unsupported_model_is_declined(change):
-    model, x = assets.create_mnist_cnn().eval(), torch.rand(1, 1, 28, 28)
-    assert create_sequential_engine(model, None, None, x) is not None
+    model, x = assets.create_mnist_cnn().eval(), torch.rand(2, 1, 28, 28)
+    assert get_engine_name(model, x) == "sequential"
     UNSUPPORTED_CHANGES[change](model)
-    assert create_sequential_engine(model, None, None, x) is None
+    with pytest.raises(UnsupportedError):
+        require(ModelInventory(model).is_stock)
+        create_sequential_engine(model, None, None, x)
 
 
+@pytest.mark.filterwarnings("ignore:engine=")
 def test_global_hook_and_patched_class_are_declined(monkeypatch):
     model, x = nn.Linear(4, 2), torch.rand(1, 4)
+    assert get_engine_name(model, x) == "sequential"
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert create_sequential_engine(model, None, None, x) is None
-    monkeypatch.setattr(nn.Linear, "forward", lambda _, t: t)
-    assert create_sequential_engine(model, None, None, x) is None
+        assert get_engine_name(model, x) == "eager"
+    monkeypatch.setattr(nn.Linear, "forward", lambda _, t: t * 9)
+    assert get_engine_name(model, x) == "eager"
 
 
 def test_operators_pass_opcheck_and_reject_a_resized_weight():

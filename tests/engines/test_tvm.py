@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import thundernna_ext
+from thundernna_ext.core.errors import UnsupportedError
 from thundernna_ext.engines.tvm import engine as engine_module
 from thundernna_ext.engines.tvm.engine import TvmEngine
 
@@ -195,7 +196,7 @@ def test_the_model_is_left_as_it_was_in_any_grad_mode(images, mode):
     ],
 )
 def test_an_unsupported_model_is_refused_with_the_cause(images, layer, cause):
-    with pytest.raises(NotImplementedError, match=cause):
+    with pytest.raises(UnsupportedError, match=cause):
         TvmEngine(nn.Sequential(layer, nn.Flatten())).forward(images)
 
 
@@ -207,7 +208,7 @@ def test_bad_input_is_refused(images):
         TvmEngine(create_linear()).forward(images.to("meta"))
     with pytest.raises(ValueError, match="at least one sample"):
         TvmEngine(create_linear()).forward(images[:0])
-    with pytest.raises(NotImplementedError, match="float32"):
+    with pytest.raises(UnsupportedError, match="float32"):
         TvmEngine(create_linear().double()).forward(images.double())
 
 

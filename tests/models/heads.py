@@ -19,7 +19,7 @@ def compute_manual_softmax(z):
 
 
 def accumulate_in_place(z):
-    total = z.clone().sigmoid_()
+    total = z.clone().sigmoid_().clone()
     total += torch.sigmoid(3 * z)
     total /= 2
     return total

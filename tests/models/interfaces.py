@@ -3,6 +3,7 @@
 import pytest
 
 from thundernna_ext import Attack, adversarial_loss, attack, evaluate
+from thundernna_ext.models import ModelAdapter, probe_model
 
 GRADIENT_METHODS = ["thundernna", "fgsm", "pgd", "apgd", "apgd_targeted", "second_order"]
 METHODS = [*GRADIENT_METHODS, "square", "fab", "cascade"]
@@ -18,6 +19,14 @@ def get_brief_options(method, **options):
 
 def run_attack(model, images, labels, method="pgd", **options):
     return Attack(model, **get_brief_options(method, **options)).run(images, labels)
+
+
+def probe(model, x, **options):
+    """An adapter whose spec comes from a probe on `x`."""
+    adapter = ModelAdapter(model, x)
+    with adapter.open_scope():
+        probe_model(adapter, lambda count: (x[:count], None), len(x), 2**62, **options)
+    return adapter
 
 
 def count_successes(model, images, labels, method="pgd", **options):

@@ -10,6 +10,7 @@ from tests.models import interfaces
 from tests.models.interfaces import each_interface, each_method, run_attack
 from tests.toys import WrappedModel
 from thundernna_ext import MaskedGradientWarning, evaluate
+from thundernna_ext.engines import policy
 
 
 @pytest.fixture
@@ -42,15 +43,16 @@ def create_cpu_error():
 
 @each_method
 @pytest.mark.filterwarnings("ignore:engine=")
-def test_out_of_memory_shrinks_the_chunk_for_one_call(case, method):
+def test_out_of_memory_shrinks_the_chunk_for_one_call(case, method, monkeypatch):
+    monkeypatch.setattr(policy, "should_capture_graph", lambda *_: False)
     inner, images, labels = case
     model = nn.Sequential(MemoryLimit(3, create_cuda_error), inner)
     options = {"eps": 0.01, "engine": "fused", "precision": "full"}
     limited = run_attack(model, images, labels, method, **options)
     model[0].limit[0] = 255
     unlimited = run_attack(model, images, labels, method, **options)
-    engines = f"{limited.engine}, {unlimited.engine}".replace("+graph", "")
-    assert model[0].limit[1] >= 8 and len(set(engines.split(", "))) == 1
+    assert model[0].limit[1] >= 8
+    assert limited.engine == unlimited.engine == ("eager" if method == "second_order" else "fused")
     assert torch.equal(limited.success, unlimited.success)
 
 
@@ -75,7 +77,9 @@ def test_out_of_memory_on_the_eager_engine(case, call, has_labels):
 
 def test_one_out_of_memory_error_does_not_disable_the_fast_engine(case, monkeypatch):
     inner, images, labels = case
-    monkeypatch.setattr("thundernna_ext.engines.policy.should_fuse", lambda *_: True)
+    monkeypatch.setattr(policy, "should_fuse", lambda *_: True)
+    monkeypatch.setattr(policy, "should_run_sequentially", lambda *_: False)
+    monkeypatch.setattr(policy, "should_capture_graph", lambda *_: False)
     model = nn.Sequential(MemoryLimit(0, create_cuda_error), inner)
     for limit in (0, 255, 1, 255):
         model[0].limit[0] = limit
@@ -84,7 +88,7 @@ def test_one_out_of_memory_error_does_not_disable_the_fast_engine(case, monkeypa
                 run_attack(model, images, labels, eps=0.01, steps=20)
         else:
             engine = run_attack(model, images, labels, eps=0.01, steps=20).engine
-            assert "eager" not in engine or limit == 1
+            assert engine == "fused" or limit == 1
 
 
 def test_batch_statistics_see_the_whole_batch(small_chunks):

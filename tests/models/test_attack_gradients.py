@@ -148,7 +148,7 @@ def test_detached_output_is_an_error(case, method):
 def test_quantized_model_is_attacked_without_gradients():
     model = torch.ao.quantization.quantize_dynamic(toys.create_linear_model(20))
     images, labels = toys.create_batch(model, (6, 20))
-    with pytest.raises(RuntimeError, match=r'quantised.*"square"'):
+    with pytest.raises(RuntimeError, match=r'quantized.*"square"'):
         attack(model, images, labels, eps=0.3)
     assert count_successes(model, images, labels, "square", eps=0.3) == 6
     assert evaluate_batch(model, images, labels, 0.3).fooled[0.3] == 6

@@ -144,7 +144,7 @@ def test_features_and_logits(method):
 @pytest.mark.parametrize("convert", [torch.Tensor.tolist, lambda y: functional.one_hot(y, 10)])
 @pytest.mark.parametrize("width", [2, 32])
 def test_labels_that_fit_another_item_name_the_option(call, convert, width):
-    model = FeatureModel(lambda h, z: (h[:, :width].tanh(), z))
+    model = FeatureModel(lambda h, z: (h @ torch.eye(32, width), z))
     images, labels = toys.create_batch(FeatureModel(lambda h, z: z), (12, 20))
     with pytest.raises(ValueError, match="output="):
         call(model, images, convert(labels), eps=0.001)

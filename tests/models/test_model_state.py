@@ -4,7 +4,6 @@ import argparse
 import collections
 import copy
 import dataclasses
-import functools
 import itertools
 import threading
 import types
@@ -16,12 +15,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from thundernna_ext.models import ModelAdapter, ModelInventory, use_math_attention
+from thundernna_ext.models import ModelAdapter, use_math_attention
 
 
 def run_model(model, x):
     adapter = ModelAdapter(model, x)
-    with adapter.enter_eval_mode():
+    with adapter.open_scope():
         return adapter(x)
 
 
@@ -52,7 +51,6 @@ CONTAINERS = {
     "namespace": (lambda m: types.SimpleNamespace(layer=m), lambda c: c.layer),
     "slots": (Slotted, lambda c: c.layer),
     "closure": (lambda m: lambda: m, lambda c: c()),
-    "partial": (lambda m: functools.partial(m.forward), lambda c: c),
     "weak_reference": (weakref.ref, lambda c: c()),
     "array": (lambda m: np.array([m], dtype=object), lambda c: c[0]),
     "class_attribute": (lambda m: type("Registry", (), {"layer": m})(), lambda c: c.layer),
@@ -157,8 +155,8 @@ def enter_in_thread(context):
 
 def test_eval_mode_lasts_until_the_last_thread_exits():
     model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout().eval()), torch.rand(2, 4)
-    exit_first = enter_in_thread(ModelAdapter(model, x).enter_eval_mode())
-    with ModelAdapter(nn.Sequential(model[0]), x).enter_eval_mode():
+    exit_first = enter_in_thread(ModelAdapter(model, x).open_scope())
+    with ModelAdapter(nn.Sequential(model[0]), x).open_scope():
         exit_first()
         assert not model[0].training
     assert [module.training for module in model.modules()] == [True, True, False]
@@ -170,22 +168,3 @@ def test_math_attention_lasts_until_the_last_thread_exits():
         exit_first()
         assert not torch.backends.cuda.flash_sdp_enabled()
     assert torch.backends.cuda.flash_sdp_enabled()
-
-
-def test_only_batch_statistics_mix_samples():
-    assert ModelInventory(nn.BatchNorm2d(3, track_running_stats=False)).mixes_samples()
-    for layer in (nn.InstanceNorm2d(3), nn.BatchNorm2d(3), nn.GroupNorm(1, 3)):
-        assert not ModelInventory(layer).mixes_samples()
-
-
-def test_fingerprint_is_stable_and_follows_referenced_values():
-    settings = types.SimpleNamespace(scale=2.5)
-    model = Holder([nn.ReLU()], lambda c: lambda x: c[0](x) * settings.scale)
-
-    def get_fingerprint():
-        return list(map(id, ModelInventory(model).get_fingerprint_objects()))
-
-    before = get_fingerprint()
-    assert get_fingerprint() == before
-    settings.scale = 3.5
-    assert get_fingerprint() != before

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from tests import toys
 from tests.toys import WrappedModel
+from thundernna_ext import Attack
 from thundernna_ext.models import ModelAdapter
 
 
@@ -31,6 +32,8 @@ class FeatureModel(nn.Module):
         lambda h, z: (h.view(-1, 2, 4, 4), z),
         lambda h, z: (h, z.softmax(1)),
         lambda h, z: (h, z, z.softmax(1)),
+        lambda h, z: (functional.normalize(h), z),
+        lambda h, z: [z.numpy(force=True)],
         lambda h, z: (z, h),
         lambda h, z: (z, None),
         lambda h, z: (z.sum(), z),
@@ -59,24 +62,22 @@ def test_unreadable_output_names_the_option(pack):
 
 
 @pytest.mark.parametrize(
-    "sibling", [functional.normalize, lambda h: h[:, :2] * 1, lambda h: h[:, :10] * 1]
+    "sibling", [lambda h, width=width: h @ torch.eye(32, width) for width in (32, 2, 10)]
 )
 def test_labels_that_fit_another_item_name_the_option(sibling):
     model, x = FeatureModel(lambda h, z: (sibling(h), z)), torch.rand(32, 20)
     labels = model(x)[1].argmax(1)
     with pytest.raises(ValueError, match=r"output=lambda items: items\[1\]"):
-        ModelAdapter(model, x).calibrate(x, labels)
+        Attack(model).logits(x, labels=labels)
     assert torch.equal(ModelAdapter(model, x, lambda items: items[1])(x), model(x)[1])
-    adapter = ModelAdapter(model, x)
-    adapter.calibrate(x, model(x)[0].argmax(1))
-    assert torch.equal(adapter(x), model(x)[0])
+    assert torch.equal(Attack(model).logits(x, labels=model(x)[0].argmax(1)), model(x)[0])
 
 
 def test_output_kinds():
     x = torch.randn(3, 2, 4, 4) * 30
 
     def read(model, kind):
-        return ModelAdapter(model, x, output_kind=kind)(x)
+        return ModelAdapter(model, x, kind=kind)(x)
 
     assert torch.equal(read(lambda x: {"out": x.softmax(1), "aux": x}, "dense"), x)
     assert torch.equal(read(lambda x: x[:, :1].sigmoid(), "dense").argmax(1), (x[:, 0] > 0).long())
@@ -93,14 +94,14 @@ def test_ordinary_logits_cost_one_pass():
     x = torch.rand(4, 20)
     adapter = ModelAdapter(model, x)
     adapter(x)
-    assert passes == [4] and adapter.is_calibrated and adapter.is_plain
+    assert passes == [4] and adapter.is_plain
 
 
 @pytest.mark.parametrize("head", [nn.Identity(), lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2])
 def test_calibrated_call_reads_no_value(head):
     model, x = WrappedModel(toys.create_linear_model(20), after=head), torch.rand(4, 20)
     adapter = ModelAdapter(model, x)
-    adapter.calibrate(x)
+    adapter(x.requires_grad_())
     on_meta = ModelAdapter(model.to("meta"), x)
-    on_meta.output_spec = adapter.output_spec
+    on_meta.spec = adapter.spec
     assert on_meta(x.to("meta").requires_grad_()).shape == (4, 10)

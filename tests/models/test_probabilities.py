@@ -11,6 +11,7 @@ from torch.nn import functional
 from tests import toys
 from tests.models.heads import BINARY_HEADS, MULTICLASS_HEADS, UNBOUNDED_BINARY_HEADS, attach_head
 from tests.toys import WrappedModel
+from thundernna_ext import Attack
 from thundernna_ext.models import ModelAdapter
 
 
@@ -105,11 +106,7 @@ def test_logit_within_unit_range_stays_a_logit(hidden, tail, needs_gradient):
     inner[2].bias.data.fill_(0.4)
     model, x = WrappedModel(inner, after=tail), torch.rand(5, 20, requires_grad=needs_gradient)
     assert 0 < model(x).min() < model(x).max() < 0.5
-    if tail is functional.silu and not isinstance(hidden, nn.ReLU):  # No probe leaves 0..1.
-        with pytest.raises(ValueError, match="output="):
-            ModelAdapter(model, x)(x)
-    else:
-        assert torch.equal(ModelAdapter(model, x)(x)[:, 1], model(x).flatten())
+    assert torch.equal(ModelAdapter(model, x)(x)[:, 1], model(x).flatten())
 
 
 @pytest.mark.parametrize("head", [lambda z: z - 100, nn.LogSoftmax(1)])
@@ -131,8 +128,8 @@ def test_ambiguous_output_requires_the_option():
     assert ModelAdapter(model, x, "logits")(x).argmax(1).tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match=r"values in 0\.\.1"):
         ModelAdapter(lambda x: x + 2, x, "probabilities")(x)
-    with pytest.raises(ValueError, match="output='softmax' is invalid"):
-        ModelAdapter(model, x, "softmax")
+    with pytest.raises(ValueError, match="output='softmax' is unknown"):
+        Attack(model, output="softmax")
 
 
 @pytest.mark.parametrize("head", [nn.Identity(), functional.leaky_relu, BINARY_HEADS["mean"]])

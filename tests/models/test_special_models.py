@@ -1,4 +1,4 @@
-"""Checkpointed, exported, quantised and non-differentiable models."""
+"""Checkpointed, exported, quantized and non-differentiable models."""
 
 import pytest
 import torch
@@ -6,15 +6,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests import toys
+from tests.models.interfaces import probe
 from tests.toys import WrappedModel
 from thundernna_ext.models import ModelAdapter
 
 
 def compute_gradient(model, x):
-    adapter, x = ModelAdapter(model, x), x.clone().requires_grad_()
-    with adapter.enter_eval_mode():
+    adapter, x = probe(model, x), x.clone().requires_grad_()
+    with adapter.open_scope():
         logits = adapter(x)
-        assert adapter.is_differentiable
+        assert adapter.spec.is_differentiable
         return logits, torch.autograd.grad(logits.square().sum(), x)[0]
 
 
@@ -30,8 +31,8 @@ def test_fixed_batch_export_accepts_any_batch():
     exported = torch.export.export(model, (torch.rand(4, 20),)).module()
     for count in (1, 4, 9):
         x = torch.rand(count, 20)
-        assert ModelAdapter(exported, x).fixed_batch_size == 4
-        for wrapper in (exported, WrappedModel(exported)):
+        assert ModelAdapter(exported, x).inventory.batch_size_limits == (4, 4)
+        for wrapper in (exported, WrappedModel(exported), lambda x: exported(x)):
             torch.testing.assert_close(compute_gradient(wrapper, x), compute_gradient(model, x))
 
 
@@ -47,9 +48,8 @@ def test_fixed_batch_export_accepts_any_batch():
 )
 def test_model_without_gradient_runs_forward(step):
     model, x = WrappedModel(toys.create_linear_model(20), before=step), torch.rand(3, 20)
-    adapter = ModelAdapter(model, x)
-    adapter.calibrate(x)
-    assert adapter.is_differentiable is False
+    adapter = probe(model, x)
+    assert adapter.spec.is_differentiable is False
     assert torch.equal(adapter(x.clone().requires_grad_()), model(x))
     assert "straight_through" in adapter.describe_missing_gradient()
 
@@ -58,10 +58,9 @@ def test_model_without_gradient_runs_forward(step):
 def test_quantized_model_runs_forward():
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(20, 10)))
     x = torch.rand(3, 20)
-    adapter = ModelAdapter(model, x)
-    adapter.calibrate(x)
-    assert adapter.is_differentiable is False and torch.equal(adapter(x), model(x))
-    assert "quantised" in adapter.describe_missing_gradient()
+    adapter = probe(model, x)
+    assert adapter.spec.is_differentiable is False and torch.equal(adapter(x), model(x))
+    assert "quantized" in adapter.describe_missing_gradient()
 
 
 def test_bounded_export_accepts_any_batch():

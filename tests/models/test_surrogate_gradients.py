@@ -6,18 +6,17 @@ import torch
 from torch import nn
 
 from tests import assets, toys
-from tests.models.defences import DETACHED_STEPS, FLAT_STEPS, compress_jpeg
+from tests.models.defenses import DETACHED_STEPS, FLAT_STEPS, compress_jpeg
+from tests.models.interfaces import probe
 from tests.toys import WrappedModel
 from thundernna_ext import straight_through
-from thundernna_ext.models import ModelAdapter
 
 STEPS = FLAT_STEPS | DETACHED_STEPS
 
 
 def compute_surrogate_gradient(model, x):
     """Checks that the forward values are identical, and returns the gradient of the first logit."""
-    adapter, x = ModelAdapter(model, x), x.clone().requires_grad_()
-    adapter.calibrate(x)
+    adapter, x = probe(model, x), x.clone().requires_grad_()
     logits = adapter.with_surrogate_gradients()(x)
     assert torch.equal(logits, adapter(x))
     return torch.autograd.grad(logits[:, 0].sum(), x)[0].flatten(1)

@@ -20,7 +20,8 @@ cases = [(norm, method) for norm in ("linf", "l2", "l1") for method in ("apgd", 
 
 def run_all():
     model = kernel_check._run_toy_model
-    return torch.stack([call._run_smoke_test(norm, model, images, method) for norm, method in cases])
+    results = [call._run_smoke_test(norm, model, images, method) for norm, method in cases]
+    return torch.stack(results)
 
 expected = run_all()
 calls, score = [], loader._eager_kernels["score"]

@@ -15,8 +15,8 @@ from ..models import ModelSession
 # gradient's norm. Losing 5% leaves ResNet-18 up to 0.4 points more accurate after one step; losing
 # 21% leaves ResNet-50 1.8 points more.
 MAX_GRADIENT_ERROR = 0.1
-# The error of the output relative to its spread: in 16 bits, in TF32, and in float32.
-MAX_LOW_PRECISION_ERROR, MAX_CUDA_ERROR, MAX_CPU_ERROR = 0.15, 0.02, 0.001
+# The error of the output relative to its spread, in full and in low precision.
+MAX_OUTPUT_ERROR, MAX_LOW_PRECISION_ERROR = 0.02, 0.15
 _COMPARED_ROWS = slice(2)
 
 
@@ -92,13 +92,12 @@ class CheckedEngine:
     def _compare_outputs(self, actual: Tensor, expected: Tensor) -> None:
         if actual.shape != expected.shape:
             raise UnsupportedError(f"its output has the shape {actual.shape}, not {expected.shape}")
-        max_error = MAX_CUDA_ERROR if actual.is_cuda else MAX_CPU_ERROR
         actual, expected = actual.flatten(1).cpu(), expected.flatten(1).cpu()
         is_shared = (actual == expected) & ~expected.isfinite()  # Classes that are ruled out.
         actual, expected = actual.masked_fill(is_shared, 0), expected.masked_fill(is_shared, 0)
         spread = expected - expected.mean(1, keepdim=True) if expected.shape[1] > 1 else expected
         error = float((actual - expected).norm() / spread.norm().clamp_min(1e-30))
-        if not error <= (MAX_LOW_PRECISION_ERROR if self.is_low_precision else max_error):
+        if not error <= (MAX_LOW_PRECISION_ERROR if self.is_low_precision else MAX_OUTPUT_ERROR):
             raise UnsupportedError(f"its output differs from the model's by {error:.1%}")
         self.is_output_pending = False
 

@@ -91,7 +91,7 @@ class ChainBuilder:
     def add_module(self, module: Any) -> None:
         kind = type(module)
         if kind in _PARSERS:
-            require(kind.forward is _FORWARDS[kind])
+            require(kind.forward is _FORWARDS[kind] and "forward" not in vars(module))
             _PARSERS[kind](self, module)
         else:  # Importing torchvision takes seconds, and a model that uses it has imported it.
             transforms = sys.modules.get("torchvision.transforms")

@@ -18,7 +18,7 @@ from .calibration import detect_activation, is_evidently_logits, validate_probab
 from .ensemble import ModelEnsemble
 from .generators import get_generator_states
 from .gradients import describe_missing_gradient, has_gradient, is_gradient_refusal
-from .head import HeadRecorder, compute_logits
+from .head import HeadRecorder
 from .inventory import ModelInventory
 from .item_selection import check_labels_fit, find_candidates, select_item_index
 from .scope import ModelScope, is_autocast_enabled
@@ -121,7 +121,7 @@ class ModelAdapter:
                 return self(x.detach(), kwargs, may_overwrite=may_overwrite)
         if not may_overwrite or x.dtype != self.dtype:
             x = x.to(self.dtype, copy=True)
-        return self._read_logits(partial(self.run_model, x, kwargs), x, steers=True)[0]
+        return self._read_logits(partial(self.run_model, x, kwargs), x)[0]
 
     def run_model(self, x: Tensor, kwargs: Kwargs = None) -> Any:
         """The raw output of one pass, which may overwrite `x`."""
@@ -138,7 +138,7 @@ class ModelAdapter:
         read = self._read_logits
         if not self.is_plain and torch.compiler.is_compiling():  # A mode needs the real tensors.
             read = torch.compiler.disable(read)
-        return read(lambda: self.model(x, **kwargs), x, steers=False)
+        return read(lambda: self.model(x, **kwargs), x)
 
     @torch.no_grad()
     def check_labels(self, batches: Iterable[tuple[Tensor, Kwargs]], labels: Tensor) -> bool:
@@ -197,7 +197,7 @@ class ModelAdapter:
         output = call_foreign(self.output, raw) if callable(self.output) else raw
         return output if self.kind == "raw" else outputs.convert_arrays(output, x.device)
 
-    def _read_logits(self, run: Callable[[], Any], x: Tensor, steers: bool) -> tuple[Any, Any]:
+    def _read_logits(self, run: Callable[[], Any], x: Tensor) -> tuple[Any, Any]:
         """The logits and the raw output of `run`, one pass on `x`."""
         output_format, kind = self.spec.output, self.kind
         assert output_format is not None
@@ -210,12 +210,13 @@ class ModelAdapter:
             raw = run()
             item = outputs.select_item(self._transform(raw, x), kind, output_format.item_index)
         scores = outputs.reshape_scores(item, kind, x.shape[0])
-        is_binary = outputs.is_binary_output(scores, kind)
-        logits = recorder.get_logits(item, is_binary)
-        if logits is None:
-            layer_outputs = recorder.layer_outputs if steers else []
-            logits = compute_logits(scores, layer_outputs, output_format, is_binary)
-        return outputs.expand_single_logit(logits.reshape(scores.shape).to(scores), kind), raw
+        is_log, is_binary = (
+            output_format.activation == "log_probability",
+            outputs.is_binary_output(scores, kind),
+        )
+        return outputs.expand_single_logit(
+            recorder.compute_logits(item, scores, is_log, is_binary), kind
+        ), raw
 
     def _calibrate(self, x: Tensor, kwargs: Kwargs, is_recording: bool) -> Any:
         """A pass that also learns how to read the output, and whether it has a gradient."""
@@ -272,16 +273,13 @@ class ModelAdapter:
         is_binary = outputs.is_binary_output(scores, kind)
         if self.output == "probabilities":
             validate_probabilities(scores)
-        elif self.output == "logits" or is_evidently_logits(scores, is_binary):
+            return output_format._replace(activation="probability")
+        if self.output == "logits" or is_evidently_logits(scores, is_binary):
             return output_format
-        activation, orientation = detect_activation(
-            scores, is_binary, lambda inputs: extract_scores(run_copy(inputs)), x
-        )
-        if self.output == "probabilities":
-            activation = "probability"
-        elif activation is None and not callable(self.output):
+        activation = detect_activation(scores, is_binary, lambda x: extract_scores(run_copy(x)), x)
+        if activation is None and not callable(self.output):
             raise ValueError(
                 "The model's output could be a logit or a probability on every input tried: pass "
                 'output="probabilities" (threshold 0.5) or output="logits" (threshold 0)'
             )
-        return output_format._replace(activation=activation or "none", orientation=orientation)
+        return output_format._replace(activation=activation or "none")

@@ -8,11 +8,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from .head import HeadRecorder
+from .head import ACTIVATIONS
+from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name
 from .spec import Activation
 
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
@@ -54,37 +57,51 @@ def validate_probabilities(scores: Tensor) -> None:
         )
 
 
+class _ExtremeLayers(TorchFunctionMode):
+    """Replaces every layer's output by columns that alternate between `value` and `-value`."""
+
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self.value, self.is_squashed = value, False
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, (name, _) = func(*args, **kwargs or {}), get_operation_name(func, kwargs or {})
+        self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
+        if name in AFFINE_LAYERS and result.dim() > 1:
+            result, self.is_squashed = torch.full_like(result, self.value), False
+            result[:, 1::2] *= -1
+        return result
+
+
 @torch.no_grad()
 def detect_activation(
     scores: Tensor, is_binary: bool, compute_scores: Callable[[Tensor], Tensor], x: Tensor
-) -> tuple[Activation | None, int]:
-    """The activation behind `scores`, which `compute_scores` gave for `x`, or None if it cannot be
-    told; and the head's orientation. A logit that stayed in 0..1 would never change class."""
+) -> Activation | None:
+    """The activation behind `scores`, which `compute_scores` gave for `x`; None if it cannot be
+    told. A logit that stayed in 0..1 would never change class."""
     low, high = _get_range(scores)
     is_log = high <= _TOLERANCE
     totals = (scores.exp() if is_log else scores).sum(1).nan_to_num(1.0)
-    is_distribution = not is_binary and bool((totals - 1).abs().max() < _TOLERANCE)
-    if is_distribution and scores.shape[1] > 2:
-        return "log_probability" if is_log else "probability", 1
+    if not is_binary and (totals - 1).abs().max() < _TOLERANCE:
+        return "log_probability" if is_log else "probability"
     extremes = []
-    for fill in (-_EXTREME_OUTPUT, _EXTREME_OUTPUT):
-        with HeadRecorder(scores.shape[1], fill) as recorder:
+    for value in (-_EXTREME_OUTPUT, _EXTREME_OUTPUT):
+        with _ExtremeLayers(value) as mode:
             extremes.append(compute_scores(x))
-    orientation = -1 if (extremes[1] < extremes[0])[:, -1].any() else 1
-    if is_distribution:
-        return "log_probability" if is_log else "probability", orientation
-    reach = 0.0 if recorder.activation else 0.4  # How far past 0.5 the scores must go, both ways.
     noise_scores = _iterate_noise_scores(compute_scores, x) if is_binary else ()
     for probe in chain([torch.cat(extremes)], noise_scores):
         if (values := probe[~probe.isnan()]).numel():
             low, high = min(low, values.min().item()), max(high, values.max().item())
-        if not _may_be_probabilities(low, high):
-            return "none", orientation
         is_log = low < -_TOLERANCE
+        if not _may_be_probabilities(low, high) or (is_log and not is_binary):
+            return "none"
         lowest, highest = (math.exp(low), math.exp(high)) if is_log else (low, high)
-        if lowest < 0.5 - reach and highest > 0.5 + reach and (is_binary or not is_log):
-            return "log_probability" if is_log else "probability", orientation
-    return None if is_binary else "none", orientation  # With classes, the prediction is the same.
+        if lowest < 0.1 and highest > 0.9:
+            break
+    else:
+        if not (is_binary and mode.is_squashed):
+            return None if is_binary else "none"  # With classes, the prediction is the same.
+    return "log_probability" if is_log else "probability"
 
 
 def _iterate_noise_scores(

@@ -9,12 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 from .._native import private_api
 from .operations import AFFINE_LAYERS, COPIES, get_operation_name
-from .spec import OutputFormat
 
-# Operations after an activation that keep its input as the logits, if they keep every element.
+# A smooth activation is nearly flat beyond this magnitude of its input. A clamp is flat where it
+# changes its input.
+_SATURATION = {"sigmoid": 8, "log_sigmoid": 8, "softmax": 8, "log_softmax": 8, "exp": 8}
+_SATURATION |= {"tanh": 4, "erf": 2, "ndtr": 3, "hardsigmoid": 3}
+ACTIVATIONS = {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu", "relu6"}
+ACTIVATIONS |= _SATURATION.keys()
+# After these the input of a sigmoid or a softmax is still the logits, if every element is kept.
 _ORDER_PRESERVING = COPIES | {"log", "flatten", "reshape", "view", "squeeze", "unsqueeze"}
-# Where a head saturates, this multiple of the last layers' output is the only gradient.
-_LAYER_WEIGHT = 0.01
 _MIN_PROBABILITY = 1e-30
 
 
@@ -35,107 +38,105 @@ def _get_version(tensor: Tensor) -> int:
 
 
 class HeadRecorder(TorchFunctionMode):
-    """Records one pass's last sigmoid or softmax, and its last layers with a column for each class.
-    Given `fill`, it replaces every layer's output by columns that alternate and end in `fill`."""
+    """Records the activations that one pass applies to tensors with a column for each class."""
 
-    def __init__(self, column_count: int, fill: float | None = None) -> None:
+    def __init__(self, column_count: int) -> None:
         super().__init__()
         self._column_counts = (1, 2) if column_count <= 2 else (column_count,)
-        self._fill = fill
-        self.layer_outputs: list[Tensor] = []
-        self.activation: str | None = None
-        self._source: tuple[Tensor, int] | None = None  # The activation's input, and its version.
-        self._result: tuple[Tensor, int] | None = None
+        self._activations: list[tuple[str, Tensor, Tensor]] = []  # The name, input and output.
+        self._result: tuple[Tensor, int] | None = None  # Of a last sigmoid or softmax; its version.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        x: Any = args[0] if args else None
         name, is_in_place = get_operation_name(func, kwargs)
-        if name in AFFINE_LAYERS:
-            return self._record_layer(args, func(*args, **kwargs))
-        if args and name in ("sigmoid", "log_sigmoid", "softmax"):
-            source = args[0].clone() if is_in_place else args[0]
-            result, self.activation = func(*args, **kwargs), name
-            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-            if name != "softmax" or dim in (None, 1, 1 - source.dim()):
-                self._source = source, _get_version(source)
-                self._result = result, _get_version(result)
-            return result
-        result = func(*args, **kwargs)
-        if args and self._result and args[0] is self._result[0] and isinstance(result, Tensor):
-            is_reshape = name == "getitem" and result.dim() != args[0].dim()
-            is_whole = result.numel() == args[0].numel() and _is_current(self._result)
-            if is_whole and (is_reshape or name in _ORDER_PRESERVING):
-                self._result = result, _get_version(result)
+        is_activation = name in ACTIVATIONS
+        if name in AFFINE_LAYERS and args:  # An activation that feeds a layer is a hidden one.
+            self._activations = [each for each in self._activations if each[1].shape != x.shape]
+        if not (is_activation or name == "log") or not self._has_class_columns(x):
+            return self._follow_result(name, x, func(*args, **kwargs))
+        source = x.clone()
+        result = func(x if is_in_place else _DropNanGradient.apply(source), *args[1:], **kwargs)
+        if not is_activation:
+            return self._follow_result(name, x, result)
+        if not (
+            name == "exp" and self._activations and self._activations[-1][0].startswith("log_")
+        ):
+            self._activations.append((name, source, result))
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        is_direct = name.endswith("sigmoid") if name != "softmax" else dim in (None, 1, 1 - x.dim())
+        self._result = (
+            (result, _get_version(result)) if is_direct and name != "hardsigmoid" else None
+        )
         return result
 
-    def get_logits(self, item: Tensor, is_binary: bool) -> Tensor | None:
-        """The activation's input, if `item` is its result."""
-        if self._result is None or self._source is None or self._result[0] is not item:
-            return None
-        is_usable = _is_current(self._result) and _is_current(self._source)
+    def compute_logits(self, item: Tensor, scores: Tensor, is_log: bool, is_binary: bool) -> Tensor:
+        """`scores` are `item`, reshaped: probabilities or, if `is_log`, their logarithms. With
+        `is_binary`, each element is its own decision at 0.5; else dimension 1 holds the classes."""
+        if self._is_result(item) and not (is_binary and self._activations[-1][0] == "softmax"):
+            return self._activations[-1][1].reshape(scores.shape).to(scores)
+        logits = scores.clamp_min(math.log(_MIN_PROBABILITY)) if is_log else _compute_log(scores)
+        excess = self._compute_excess(scores, is_binary)
+        # Where rounding or a tie makes the logits disagree with the model, the model decides.
+        if is_binary:
+            is_positive = scores > (math.log(0.5) if is_log else 0.5)
+            logits = logits - _compute_log(-scores.expm1() if is_log else 1 - scores)
+            logits = logits + torch.where(is_positive, excess, -excess)
+            tiny = torch.finfo(logits.dtype).eps
+            decided = torch.where(is_positive, logits.clamp_min(tiny), logits.clamp_max(0))
+        else:
+            own_index = scores.argmax(1, keepdim=True)
+            logits = logits - excess.expand_as(logits).scatter(1, own_index, 0)
+            top, index = logits.detach().max(1, keepdim=True)
+            top = torch.where(index == own_index, top, top.nextafter(top + top.abs() + 1))
+            decided = logits.scatter(1, own_index, top)
+        logits = decided.detach() + (logits - logits.detach()).nan_to_num(0.0)
+        return logits.masked_fill(scores.isnan(), math.nan)
+
+    def _compute_excess(self, scores: Tensor, is_binary: bool) -> Tensor:
+        """How far the activations' inputs lie in their flat ranges: 0 while any of the smooth ones
+        has a gradient. It continues the logits where the probabilities have stopped changing."""
+        smooth, total = [], torch.zeros_like(scores)
+        for name, x, output in self._activations:
+            x = x.to(scores) - output.to(scores) if name not in _SATURATION else x.to(scores)
+            x = x.reshape(len(x), -1) if scores.dim() == 2 else x
+            if (
+                x.shape[:1] + x.shape[2:] != scores.shape[:1] + scores.shape[2:]
+                or x.shape[1] not in self._column_counts
+            ):
+                continue
+            if x.shape[1] > scores.shape[1]:  # One column of a two-class softmax.
+                x = x.diff(dim=1)
+            elif (
+                x.shape[1] > 1 and not is_binary and name in _SATURATION
+            ):  # The head may have reordered the classes.
+                agrees = x.argmax(1, keepdim=True) == scores.argmax(1, keepdim=True)
+                x = (x.amax(1, keepdim=True) - x).where(agrees, math.inf)
+            if name not in _SATURATION:
+                total = total + x.abs()
+            else:
+                smooth.append((x.abs() - _SATURATION[name]).relu().expand_as(scores))
+        return total + torch.stack(smooth).amin(0).nan_to_num(0, 0, 0) if smooth else total
+
+    def _has_class_columns(self, x: Any) -> bool:
+        is_float = isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 0
+        return is_float and (x.dim() == 1 or x.shape[1] in self._column_counts)
+
+    def _is_result(self, value: Any) -> bool:
         return (
-            self._source[0]
-            if is_usable and not (is_binary and self.activation == "softmax")
-            else None
+            self._result is not None
+            and self._result[0] is value
+            and _get_version(value) == self._result[1]
         )
 
-    def _record_layer(self, args: Any, result: Tensor) -> Tensor:
-        if result.dim() < 2:
-            return result
-        if self._fill is not None:
-            signs = (-1) ** torch.arange(result.shape[1] - 1, -1, -1, device=result.device)
-            return (
-                torch.zeros_like(result).transpose(1, -1).add_(signs * self._fill).transpose(1, -1)
-            )
-        if self.layer_outputs and args and args[0].shape == self.layer_outputs[-1].shape:
-            self.layer_outputs.pop()  # That was a hidden layer.
-        if result.shape[1] not in self._column_counts:
-            return result
-        self.layer_outputs.append(result.clone())
-        return _DropNanGradient.apply(self.layer_outputs[-1])
-
-
-def _is_current(entry: tuple[Tensor, int]) -> bool:
-    return _get_version(entry[0]) == entry[1]
-
-
-def compute_logits(
-    scores: Tensor, layer_outputs: list[Tensor], output_format: OutputFormat, is_binary: bool
-) -> Tensor:
-    """`scores` are probabilities or their logarithms. With `is_binary`, each element is its own
-    decision at 0.5; else dimension 1 holds the classes."""
-    is_log = output_format.activation == "log_probability"
-    logits = scores.clamp_min(math.log(_MIN_PROBABILITY)) if is_log else _compute_log(scores)
-    if is_binary:
-        logits = logits - _compute_log(-scores.expm1() if is_log else 1 - scores)
-    parts = [_align_columns(output.to(scores), scores) for output in layer_outputs]
-    if parts := [part for part in parts if part.numel() == scores.numel()]:
-        mean = torch.stack([part.reshape(scores.shape) for part in parts]).mean(0)
-        if is_binary or scores.shape[1] == 2:
-            mean = mean * output_format.orientation
-        else:  # The head may have reordered the classes.
-            mean = mean * (mean.argmax(1, keepdim=True) == scores.argmax(1, keepdim=True))
-        logits = logits + _LAYER_WEIGHT * mean
-    # Where the two disagree, the model's own decision holds.
-    if is_binary:
-        is_positive, tiny = (
-            scores > (math.log(0.5) if is_log else 0.5),
-            torch.finfo(logits.dtype).eps,
-        )
-        decided = torch.where(is_positive, logits.clamp_min(tiny), logits.clamp_max(0))
-    else:
-        (top, index), own_index = logits.detach().max(1, True), scores.argmax(1, keepdim=True)
-        top = torch.where(index == own_index, top, top.nextafter(top + top.abs() + 1))
-        decided = logits.scatter(1, own_index, top)
-    logits = decided.detach() + (logits - logits.detach()).nan_to_num(0.0)
-    return logits.masked_fill(scores.isnan(), math.nan)
+    def _follow_result(self, name: str, x: Any, result: Any) -> Any:
+        is_order_preserving = name in _ORDER_PRESERVING or name == "getitem"
+        if is_order_preserving and self._is_result(x) and isinstance(result, Tensor):
+            is_permutation = name == "getitem" and result.dim() == x.dim()
+            if result.numel() == x.numel() and not is_permutation:
+                self._result = result, _get_version(result)
+        return result
 
 
 def _compute_log(probabilities: Tensor) -> Tensor:
     return probabilities.clamp_min(_MIN_PROBABILITY).log()
-
-
-def _align_columns(output: Tensor, scores: Tensor) -> Tensor:
-    if output.shape[1] == scores.shape[1]:
-        return output
-    return output.diff(dim=1) if output.shape[1] == 2 else torch.cat([-output, output], 1)

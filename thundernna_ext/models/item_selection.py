@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .operations import AFFINE_LAYERS, TensorTable, get_operation_name, iterate_tensors
+from .operations import AFFINE_LAYERS, PRODUCTS, TensorTable, get_operation_name, iterate_tensors
 from .outputs import has_score_shape
 
-_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "einsum", "tensordot", "cdist"}
 _MAX_CHANCE = 1e-3  # Labels fit an item if guessing would match as many less often than this.
 _MIN_AUXILIARY_COUNT = 8  # An auxiliary head can beat the main one on a few samples.
 
@@ -44,7 +43,7 @@ class _LayerTracker(TorchFunctionMode):
         operands = list(iterate_tensors((*args, *kwargs.values())))
         layers = reduce(or_, (self.table.get(tensor) or 0 for tensor in operands), 0)
         has_weight = any(isinstance(tensor, nn.Parameter) and tensor.dim() for tensor in operands)
-        if name in AFFINE_LAYERS or name in _PRODUCTS or has_weight:
+        if name in AFFINE_LAYERS or name in PRODUCTS or has_weight:
             layers, self._next_bit = layers | self._next_bit, self._next_bit * 2
         result = func(*args, **kwargs)
         for tensor in iterate_tensors([args[:1] if is_in_place else result]):

@@ -126,7 +126,9 @@ class _Probe:
                     batch[0].detach().requires_grad_(records), batch[1]
                 )
         except Exception as error:
-            is_refusal = isinstance(error, RuntimeError | IndexError | ValueError | MemoryError)
+            is_refusal = isinstance(
+                error, RuntimeError | IndexError | ValueError | AssertionError | MemoryError
+            )
             if isinstance(error, ModelStateError) or not (is_refusal or is_foreign_error(error)):
                 raise
             return error.with_traceback(None)

@@ -16,7 +16,6 @@ class OutputFormat(NamedTuple):
     has_alternatives: bool = False  # Another item has the shape of logits too.
     activation: Activation = "none"
     column_count: int = 0
-    orientation: int = 1  # -1 if the last score falls as the last layer's last output rises.
 
 
 class Obstacle(NamedTuple):

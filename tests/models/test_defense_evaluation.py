@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.models.defences import FLAT_STEPS, compress_jpeg, resize_and_pad_randomly
+from tests.models.defenses import FLAT_STEPS, compress_jpeg, resize_and_pad_randomly
 from tests.models.interfaces import evaluate_batch
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, attack, straight_through
@@ -119,7 +119,7 @@ def test_unlucky_draw_is_no_success(template_case, step):
         <= evaluation.correct
         <= (accuracy > 0.3).sum()
     )
-    assert any("randomised" in note for note in evaluation.notes)
+    assert any("randomized" in note for note in evaluation.notes)
 
 
 def test_randomized_model_is_attacked_with_eot_and_judged_on_fresh_draws(template_case):
@@ -135,7 +135,7 @@ def test_randomized_model_is_attacked_with_eot_and_judged_on_fresh_draws(templat
     assert (accuracy < 0.7).sum() >= evaluation.fooled[eps]
 
 
-def test_defence_is_found_in_a_model_that_fails_on_a_single_sample(template_case):
+def test_defense_is_found_in_a_model_that_fails_on_a_single_sample(template_case):
     inner, images, labels = template_case
     model = WrappedModel(
         add_robust_branch(inner, FLAT_STEPS["round"]), after=lambda z: z.squeeze().log_softmax(1)
