@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from .._native.private_api import pytree
 from ..core.batch import concatenate, select_rows
-from ..core.errors import StaleSpecError, UnsupportedError, call_foreign
+from ..core.errors import StaleSpecError, call_foreign
 from ..core.model_kwargs import ModelKwargs
 from . import outputs
 from .calibration import detect_activation, is_evidently_logits, validate_probabilities
 from .ensemble import ModelEnsemble
-from .generators import get_generator_states
+from .generators import get_generator_states, set_generator_states
 from .gradients import describe_missing_gradient, has_gradient, is_gradient_refusal
 from .head import HeadRecorder
 from .inventory import ModelInventory
@@ -164,21 +164,21 @@ class ModelAdapter:
 
     def _run_on_assumption(self, run: Callable[[], Any]) -> Any:
         """The first pass of a call without a probe. A surprise there calls for one."""
-        self._is_assumption_pending = False
         is_watched = self.spec.output is not None and not self.inventory.is_stock
         states = get_generator_states(self.device) if is_watched else None
         try:
             output = run()
         except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
-            if isinstance(error, UnsupportedError):
-                raise
-            raise StaleSpecError(repr(error)) from error
-        if (
-            is_watched
-            and (states != get_generator_states(self.device)) != self.spec.draws_random_numbers
-        ):
-            raise StaleSpecError("its use of random numbers has changed")
-        return output
+            reason = repr(error)
+        else:
+            draws = is_watched and states != get_generator_states(self.device)
+            if not is_watched or draws == self.spec.draws_random_numbers:
+                self._is_assumption_pending = False
+                return output
+            reason = "its use of random numbers has changed"
+        if states is not None:
+            set_generator_states(states, self.device)
+        raise StaleSpecError(reason)
 
     def _run_as_member(self, x: Tensor, **kwargs: Any) -> Any:
         return self(x, kwargs)

@@ -142,7 +142,7 @@ class _Probe:
             return
         indices = torch.arange(min(count, _LAYOUT_SAMPLE_COUNT, max_size), device=x.device)
         batch = x[indices % len(x)], ModelKwargs(indices * (count - 1) // indices[-1], source)
-        subsets = [indices[1:].flip(0), indices[-2:]][: len(indices) - 1]
+        subsets = indices[1:].flip(0), indices[:-1][:2]
         for source.layout in layouts:
             self.adapter.spec = ModelSpec()
             if isinstance(whole := self.try_pass(batch), Exception):

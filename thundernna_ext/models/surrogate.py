@@ -11,6 +11,7 @@ from .bpda import substitute_gradient
 from .dependence import REMAINDERS, Dependence, DependenceTracker, is_flat_operation
 from .inventory import ModelInventory
 from .operations import AFFINE_LAYERS, COPIES, iterate_tensors
+from .outputs import convert_arrays
 
 _LEVEL_SCALES = (1.0, 255.0, 1 / 255)
 
@@ -91,7 +92,7 @@ class _SurrogateMode(DependenceTracker):
         return value
 
     def reconnect_output(self, output: Any) -> Any:
-        return pytree.tree_map(self.reconnect, output)
+        return pytree.tree_map(self.reconnect, convert_arrays(output, self.x.device))
 
 
 class SurrogateModel:

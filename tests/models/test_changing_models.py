@@ -1,0 +1,237 @@
+"""Each call sees the model as it is then, and leaves what does not run untouched."""
+
+import copy
+import functools
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models.interfaces import each_interface, evaluate_batch
+from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
+from tests.models.test_model_state import get_state
+from thundernna_ext import Attack, attack
+
+
+class SwitchableDefense(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.settings = model, {"sigma": 0.0}
+        self.register_buffer("sigma", torch.zeros(()))
+        self.register_buffer("step", torch.zeros(()))
+
+    def forward(self, x):
+        if sigma := self.sigma + self.settings["sigma"]:
+            x = x + sigma * torch.randn_like(x)
+        return self.model((x / self.step).round() * self.step if self.step else x)
+
+
+SWITCHES = {
+    "noise": lambda model: model.sigma.fill_(0.25),
+    "noise_through_data": lambda model: model.sigma.data.fill_(0.25),
+    "noise_in_dict": lambda model: model.settings.update(sigma=0.25),
+    "rounding": lambda m: m.load_state_dict(m.state_dict() | {"step": torch.tensor(0.02)}),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+@pytest.mark.filterwarnings("ignore::thundernna_ext.MaskedGradientWarning")
+def test_defense_that_is_switched_on_later_is_found(name):
+    inner, images, labels = create_linear_case(4)
+    model = SwitchableDefense(inner).eval()
+
+    def run_interfaces(each):
+        torch.manual_seed(0)
+        adversarial = attack(each, images, labels, eps=EPS, steps=3, seed=0)
+        torch.manual_seed(0)
+        return adversarial, evaluate_batch(each, images, labels, EPS, method="screen")
+
+    assert not run_interfaces(model)[1].notes
+    SWITCHES[name](model)
+    (adversarial, actual), (expected_adversarial, expected) = map(
+        run_interfaces, (model, copy.deepcopy(model))
+    )
+    assert actual == expected and actual.notes
+    assert torch.equal(adversarial, expected_adversarial)
+
+
+class Twins(nn.Module):
+    def __init__(self, live, snapshot):
+        super().__init__()
+        self.live, self.snapshot = live, snapshot
+
+    def forward(self, x):
+        return self.snapshot(x)
+
+
+@each_interface
+@pytest.mark.parametrize("holder", ["closure", "module"])
+def test_module_that_another_thread_trains_is_untouched(call, holder):
+    inner, images, labels = create_linear_case()
+    state = SimpleNamespace(live=nn.Sequential(nn.BatchNorm2d(1), copy.deepcopy(inner)).train())
+    optimizer, modes = torch.optim.SGD(state.live.parameters(), lr=0.1), []
+
+    def train_one_step():
+        modes.append(all(module.training for module in state.live.modules()))
+        state.live(images).square().mean().backward()
+        optimizer.step()
+
+    def run_other_thread(*_):
+        thread = threading.Thread(target=train_one_step)
+        thread.start()
+        thread.join()
+
+    state.snapshot = inner
+    inner.register_forward_hook(run_other_thread)
+    model = Twins(state.live, inner) if holder == "module" else lambda x: state.snapshot(x)
+    call(model, images, labels, eps=EPS, method="pgd", steps=2)
+    assert modes and all(modes) and state.live[0].num_batches_tracked == len(modes)
+
+
+@each_interface
+def test_batch_norm_behind_a_replaced_forward_is_unchanged(call):
+    _, images, labels = create_linear_case(shape=(10,))
+    layers = {"norm": nn.BatchNorm1d(10)}
+    model, state = nn.Identity().eval(), get_state(layers["norm"])
+    model.forward = lambda x: layers["norm"](x * 10)
+    call(model, images, labels, eps=EPS)
+    is_training = call.__name__ == "call_adversarial_loss"  # Its last pass is in the caller's mode.
+    assert layers["norm"].num_batches_tracked == is_training and layers["norm"].training
+    assert is_training or get_state(layers["norm"]) == state
+
+
+def test_batch_norm_that_is_never_called_as_a_module_is_restored_and_refused():
+    _, images, labels = create_linear_case(shape=(10,))
+    norm = nn.BatchNorm1d(10)
+    with pytest.raises(ValueError, match="changes the model"):
+        evaluate_batch(functools.partial(norm.forward), images, labels, EPS)
+    assert not norm.running_mean.any() and (norm.running_var == 1).all()
+
+
+class AdaptingModel(nn.Module):
+    def __init__(self, model, update):
+        super().__init__()
+        self.model, self.update, self.call_count = model, update, 0
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def forward(self, x):
+        self.call_count += 1
+        with torch.enable_grad():
+            self.model(x.detach()).logsumexp(1).mean().backward()
+        self.update(self, self.model[1])
+        return self.model(x)
+
+
+UPDATES = {
+    "optimizer": lambda m, _: m.optimizer.step(),
+    "data": lambda _, layer: layer.weight.data.sub_(0.1 * layer.weight.grad),
+    "new_data": lambda _, layer: setattr(layer.weight, "data", layer.weight.data * 0.9),
+    "new_parameter": lambda _, layer: setattr(layer, "weight", nn.Parameter(layer.weight * 0.9)),
+}
+
+
+@each_interface
+@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize("count", [1, 8])
+def test_weights_that_a_pass_changes_are_restored_and_named(call, name, count):
+    inner, images, labels = create_linear_case(count)
+    model, state = AdaptingModel(inner, UPDATES[name]), get_state(inner)
+    with pytest.raises(ValueError, match=r"Linear\.weight"):
+        call(model, images, labels, eps=EPS)
+    assert get_state(inner) == state and inner[1].weight.grad is None and not model.optimizer.state
+
+
+def test_optimizer_step_in_a_late_pass_is_refused():
+    inner, images, labels = create_linear_case()
+    model = AdaptingModel(inner, lambda m, _: m.call_count == 20 and m.optimizer.step())
+    state = get_state(inner)
+    with pytest.raises(ValueError, match=r"Linear\.weight"):
+        evaluate_batch(model, images, labels, EPS)
+    assert get_state(inner) == state
+
+
+def test_weight_constraint_that_changes_no_value_is_accepted():
+    inner, images, labels = create_linear_case()
+    model = AdaptingModel(inner, lambda _, layer: layer.weight.data.clamp_(-9, 9))
+    assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
+    assert inner[1].weight.grad is None
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x), nn.Sequential])
+def test_dropout_that_the_caller_switched_on_is_kept(wrap):
+    inner, images, labels = create_linear_case()
+    model = nn.Sequential(nn.Dropout(), inner).eval()
+    model[0].train()
+    torch.manual_seed(0)
+    votes = torch.stack([model(images).argmax(1) == labels for _ in range(400)]).float().mean(0)
+    evaluation = evaluate_batch(wrap(model), images, labels, 0)
+    assert (votes > 0.6).sum() <= evaluation.correct <= (votes > 0.4).sum() < 20
+    assert model[0].training and not model.training
+    assert "randomized" in Attack(model, eps=EPS, method="screen").run(images, labels).notes[0]
+
+
+def test_batch_norm_that_the_caller_switched_on_is_restored_and_refused():
+    inner, images, labels = create_linear_case()
+    model = nn.Sequential(nn.BatchNorm2d(1), inner).eval()
+    model[0].train()
+    state = get_state(model)
+    with pytest.raises(ValueError, match=r"BatchNorm2d\.running_mean"):
+        evaluate_batch(model, images, labels, EPS)
+    assert get_state(model) == state
+
+
+class Integrator(nn.Module):
+    def __init__(self, model, form):
+        super().__init__()
+        self.model, self.form, self.history = model, form, []
+        self.potential = torch.zeros(10) if form == "in_place" else 0
+
+    def forward(self, x):
+        logits = self.model(x)
+        if self.form == "list":
+            self.history.append(logits.detach().mean(0))
+            return logits + sum(self.history)
+        if self.form == "in_place":
+            return logits + self.potential.add_(logits.detach().mean(0))
+        self.potential = 0.5 * self.potential + logits
+        return self.potential
+
+
+@each_interface
+@pytest.mark.parametrize("form", ["attribute", "in_place", "list"])
+def test_stateful_model_is_refused_by_name(call, form):
+    inner, images, labels = create_linear_case()
+    model = Integrator(inner, form)
+    with pytest.raises(ValueError, match=r"state.*Integrator\.(potential|history)"):
+        call(model, images, labels, eps=EPS)
+    assert not torch.as_tensor(model.potential).any() and not model.history
+
+
+def test_stateful_model_works_behind_a_reset():
+    inner, images, labels = create_linear_case()
+    model = Integrator(inner, "attribute")
+    counts = count_by_evaluation(
+        lambda x: setattr(model, "potential", 0) or model(x), images, labels
+    )
+    assert counts == count_exactly(inner, images, labels)
+
+
+class TrainingHolder(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = nn.Sequential(nn.Dropout(), model)
+
+    def train(self, trainer=None, **options):
+        trainer()
+
+    def forward(self, x):
+        return self.model(x)
+
+
+def test_holder_whose_train_method_starts_training():
+    inner, images, labels = create_linear_case()
+    model = TrainingHolder(inner)
+    assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
+    assert model.training and model.model[0].training
