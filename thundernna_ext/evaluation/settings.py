@@ -1,8 +1,7 @@
 """The JSON-compatible record of how an evaluation ran."""
 
-import math
+import json
 import platform
-from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -14,24 +13,15 @@ from ..core.options import AttackOptions
 
 def create_settings(options: AttackOptions) -> dict[str, Any]:
     settings = {name: value for name, value in vars(options).items() if value is not None}
-    return {**_convert_to_json(settings), "versions": dict(_get_versions())}
+    text = json.dumps(settings | {"versions": _get_versions()}, default=_describe_object)
+    return json.loads(text, parse_constant=lambda name: str(float(name)))  # JSON has no inf or NaN.
 
 
-def _convert_to_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _convert_to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_convert_to_json(item) for item in value]
-    if hasattr(value, "tolist"):
-        is_small = torch.Size(value.shape).numel() <= 64
-        return (
-            _convert_to_json(value.tolist()) if is_small else f"array of shape {tuple(value.shape)}"
-        )
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return getattr(value, "__qualname__", type(value).__qualname__)
+def _describe_object(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    shape = torch.Size(value.shape)
+    return value.tolist() if shape.numel() <= 64 else f"array of shape {tuple(shape)}"
 
 
 @cache
