@@ -72,7 +72,7 @@ def evaluate(
 
         if common := shard.common_batch:
             validate_same_output(
-                lambda: evaluator.compute_logits(common.images, get_model_kwargs(common)), context
+                lambda: evaluator.attack.logits(common.images, get_model_kwargs(common)), context
             )
         with _show_progress(progress and context.rank == 0, shard.sample_count) as update_progress:
             for batch in pool_batches(shard.batches, can_pool):

@@ -32,18 +32,15 @@ class CurveSearch:
         if self.first_index:
             results.verdicts[results.verdicts[:, 0] == Verdict.MASKED, 0] = Verdict.ROBUST
 
-    def attack_each_budget(self, attack: Attack) -> None:
-        for index in range(self.first_index, len(self.budgets)):
-            if len(rows := find_indices(self.results.verdicts[:, index] != Verdict.WRONG)):
-                self._attack_rows(attack, rows, torch.full_like(rows, index))
-
-    def attack_toward_class(self, attack: Attack, target: int) -> None:
-        """Attack every sample of which `target` is neither the label nor the clean prediction.
-        A correct sample is fooled by any wrong prediction, also one that misses `target`."""
+    def attack_each_budget(self, attack: Attack, target: int | None) -> None:
+        """Attack the correct samples, or all of which `target` is neither the label nor the clean
+        prediction. A correct sample is fooled by any wrong prediction, even if not `target`."""
         results = self.results
-        is_label, is_prediction = results.labels == target, results.clean_predictions == target
-        results.verdicts[is_label & is_prediction] = Verdict.ROBUST
-        rows = find_indices(~is_label & ~is_prediction)
+        rows = find_indices(results.verdicts[:, 0] != Verdict.WRONG)
+        if target is not None:
+            is_label, is_prediction = results.labels == target, results.clean_predictions == target
+            results.verdicts[is_label & is_prediction] = Verdict.ROBUST
+            rows = find_indices(~is_label & ~is_prediction)
         if len(rows):
             for index in range(self.first_index, len(self.budgets)):
                 self._attack_rows(attack, rows, torch.full_like(rows, index), target=target)

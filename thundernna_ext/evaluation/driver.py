@@ -75,9 +75,6 @@ class Evaluator:
         settings = create_settings(self.attack.options)
         return settings | {"method": "min_perturbation"} if self.finds_distances else settings
 
-    def compute_logits(self, images: Tensor, model_kwargs: Any = None) -> Any:
-        return self.attack.logits(images, model_kwargs)
-
     def validate(self, images: Tensor) -> None:
         """Raise if the model, mask or budgets do not suit such inputs. Runs no attack."""
         batch = Batch(images[:1], None, torch.arange(1), None)
@@ -110,12 +107,10 @@ class Evaluator:
         search = CurveSearch(batch, results, self.budgets, is_monotonic, spec.is_independent)
         if self.finds_distances:
             self._find_distances(search)
-        elif target is not None:
-            search.attack_toward_class(self.attack, target)
         elif options.objective_type.is_dense:
             search.minimize_pixel_accuracy(self.attack)
         elif not search.is_monotonic:
-            search.attack_each_budget(self.attack)
+            search.attack_each_budget(self.attack, target)
         else:
             has_several_budgets = len(self.budgets) - search.first_index > 1
             if has_several_budgets and options.method == "cascade":
