@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thundernna_ext.cli.reporting.charts import Curve, Point, choose_ticks, create_chart
+from thundernna_ext.cli.reporting.charts import Axes, choose_ticks
+from thundernna_ext.cli.reporting.distances import Distances
 from thundernna_ext.cli.reporting.wording import create_headline
 from thundernna_ext.evaluation import Verdict
 
@@ -71,20 +72,20 @@ def test_headline_says_where_the_model_breaks(fooled, masked, expected):
     assert expected in create_headline(summary | {"budgets": budgets})
 
 
-def test_budgets_lie_on_a_linear_axis_with_no_line_between_them():
-    points = [Point(levels / 255, [0.5]) for levels in (0, 1, 2, 8)]
-    (curve,) = create_chart([Curve("", points)], "", "")["curves"]
-    offsets = np.array([point["x"] for point in curve["points"]]) - curve["points"][0]["x"]
+def test_budgets_lie_on_a_linear_axis_with_no_line_between_them(run_cli, image_directory):
+    run = run_cli("evaluate", image_directory, *ONE_STEP, "--eps", "1/255", "2/255", "8/255")
+    positions = np.array(re.findall(r'<circle class="marker" cx="([\d.]+)"', run.report), float)
+    offsets = positions - positions[0]
     assert offsets / offsets[1] == pytest.approx([0, 1, 2, 8])
-    assert not curve["paths"]
+    assert 'class="curve' not in run.report
 
 
 def test_continuous_curve_steps_down_at_each_distance():
     verdicts = np.array([Verdict.WRONG, Verdict.FOOLED, Verdict.FOOLED, Verdict.MASKED])
-    distances = np.array([0, 1, 2, np.inf])
-    chart = create_chart([Curve("", distances=distances, verdicts=verdicts)], "", "", norm="l2")
-    left, right, top, bottom = chart["area"]
-    for path, fractions in zip(chart["curves"][0]["paths"], ([2, 1, 0], [3, 2, 1]), strict=True):
+    distances = Distances(np.array([0, 1, 2, np.inf]), verdicts)
+    axes = Axes([], [distances], "l2")
+    left, right, top, bottom = axes.area
+    for path, fractions in zip(axes.trace_steps(distances), ([2, 1, 0], [3, 2, 1]), strict=True):
         numbers = [float(number) for number in re.findall(r"[\d.]+", path)]
         assert numbers[::2] == [left, (left + right) / 2, right, right]
         assert numbers[1::2] == [bottom + (top - bottom) * count / 4 for count in fractions]

@@ -22,7 +22,7 @@ from .inputs.model_sources import get_model_path
 from .job import Job, create_job
 from .pipeline import attack_remaining_images
 from .reporting import console, pages
-from .reporting.results import Results, collect_results
+from .reporting.results import Results
 from .reporting.samples import generate_columns
 from .reporting.summary import create_summary
 from .storage.checkpoint import Checkpoint
@@ -59,7 +59,7 @@ def run_command(arguments: Namespace) -> ExitStatus:
         # One failing rank makes torchrun stop the others, so only rank 0 reports a status.
         status = ExitStatus.SUCCESS
         if context.rank == 0:
-            status = _publish(job, collect_results(job, records, context.world_size), directory)
+            status = _publish(job, Results(job, records), directory)
         context.barrier()  # Until rank 0 has published, every disk's checkpoint may be needed.
         if context.rank and directory.is_owner:
             directory.publish()
@@ -113,7 +113,7 @@ def _choose_demo_directory(overwrite: bool) -> Path:
 def _publish(job: Job, results: Results, directory: OutputDirectory) -> ExitStatus:
     is_comparison = job.arguments.command == "compare"
     profiles = paper.profile_methods(job, results.records) if is_comparison else []
-    summary = create_summary(results, profiles)
+    summary = create_summary(results, profiles, directory.context.world_size)
     report = pages.render_report(results, summary, profiles)
     directory.stage_results(report, generate_columns(results), summary)
     directory.publish()

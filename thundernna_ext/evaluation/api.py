@@ -90,7 +90,7 @@ def evaluate(
         rank_counts, rank_results = zip(*context.all_gather((counts, kept_results)), strict=True)
     kept_results = [results for shard_results in rank_results for results in shard_results]
     evaluation = sum(rank_counts[1:], rank_counts[0]).create_evaluation(
-        evaluator, concatenate_results(kept_results) if kept_results else None
+        evaluator, evaluator.budgets, concatenate_results(kept_results) if kept_results else None
     )
     deferred.pop(MaskedGradientWarning, None)  # It describes one batch; the total replaces it.
     if masked_count := max(evaluation.masked.values()):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class VerdictCounts:
     """Additive totals whose size depends on the classes and budgets, not on the sample count."""
 
     class_count: int = 0
-    notes: tuple[str, ...] = ()
+    notes: Counter[str] = field(default_factory=Counter)
     gradient_passes: int = 0
     forward_passes: int = 0
     labels: Counter[int] = field(default_factory=Counter)
@@ -36,17 +36,17 @@ class VerdictCounts:
     pixel_counts: Tensor | int = 0  # For segmentation; see `count_pixels`.
     ignored_pixel_count: int = 0
 
-    def add_sample(self, label: int, clean_prediction: int, verdicts: Sequence[int]) -> None:
-        self.labels[label] += 1
-        self.label_offsets[label - clean_prediction] += 1
-        self.verdicts.update((index, verdict, label) for index, verdict in enumerate(verdicts))
-
-    def add_notes(self, notes: Iterable[str]) -> None:
-        self.notes = tuple(dict.fromkeys((*self.notes, *notes)))
+    def add_samples(self, labels: Any, clean_predictions: Any, verdicts: Any) -> None:
+        """Count tensors or arrays of shapes [N], [N] and [N, B]."""
+        label_list = labels.tolist()
+        self.labels.update(label_list)
+        self.label_offsets.update((labels - clean_predictions).tolist())
+        for index in range(verdicts.shape[1]):
+            self.verdicts.update(zip(repeat(index), verdicts[:, index].tolist(), label_list))
 
     def add_results(self, results: SampleResults) -> None:
         self.class_count = max(self.class_count, results.class_count)
-        self.add_notes(results.notes)
+        self.notes.update(results.notes)
         self.gradient_passes += int(results.gradient_passes.sum())
         self.forward_passes += int(results.forward_passes.sum())
         objective = OBJECTIVES[results.task]
@@ -56,32 +56,30 @@ class VerdictCounts:
         labels, predictions = results.labels, results.clean_predictions
         if not objective.is_classifier:  # All samples are counted under one label.
             labels = predictions = torch.zeros_like(results.indices)
-        label_list = labels.tolist()
-        self.labels.update(label_list)
-        self.label_offsets.update((labels - predictions).tolist())
-        for index, column in enumerate(results.verdicts.T.tolist()):
-            self.verdicts.update(zip(repeat(index), column, label_list))
+        self.add_samples(labels, predictions, results.verdicts)
 
     def __add__(self, other: VerdictCounts) -> VerdictCounts:
         totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
         totals["class_count"] = max(self.class_count, other.class_count)
-        totals["notes"] = tuple(dict.fromkeys(totals["notes"]))
         return VerdictCounts(**totals)
 
     def create_evaluation(
-        self, evaluator: Evaluator, per_sample: SampleResults | None = None
+        self,
+        evaluator: Evaluator,
+        budgets: Sequence[float],
+        per_sample: SampleResults | None = None,
     ) -> Evaluation:
         labels = dict(sorted(self.labels.items()))
         if not labels:
             raise ValueError("loader yielded no samples; a generator can be read only once")
-        budgets = list(enumerate(evaluator.budgets))
+        indexed = list(enumerate(budgets))
         robust, fooled, masked = (
-            {eps: sum(self.verdicts[index, verdict, k] for k in labels) for index, eps in budgets}
+            {eps: sum(self.verdicts[index, verdict, k] for k in labels) for index, eps in indexed}
             for verdict in (Verdict.ROBUST, Verdict.FOOLED, Verdict.MASKED)
         )
         class_accuracy = {
             eps: {k: self.verdicts[index, Verdict.ROBUST, k] / count for k, count in labels.items()}
-            for index, eps in budgets
+            for index, eps in indexed
         }
         options = evaluator.attack.options
         is_classifier = options.objective_type.is_classifier

@@ -12,8 +12,6 @@ from thundernna_ext.evaluation.distributed import DistributedContext
 from thundernna_ext.evaluation.report import format_columns
 
 from ..exit_status import ExitStatus
-from ..reporting.attacks import NORM_NAMES
-from ..reporting.charts import Curve, Point, create_chart
 from ..reporting.console import print_warnings
 from ..reporting.pages import render_template
 from ..reporting.samples import VERDICT_NAMES
@@ -23,7 +21,6 @@ from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS, Column
 from .changes import summarize_changes
 from .runs import Run, read_run, validate_comparable
 
-LISTED_COUNT = 15
 HEADINGS = ["budget", "before", "after", "change", "95% interval", "p", "gained", "lost"]
 
 
@@ -89,39 +86,21 @@ def _create_headline(summary: dict[str, Any]) -> str:
 
 
 def _render_page(before: Run, after: Run, summary: dict[str, Any]) -> str:
-    norm = summary["settings"]["norm"]
-    curves = [_create_curve(summary, "before", before), _create_curve(summary, "after", after)]
     old, new = (run.get_verdicts(summary["focus_eps"]) for run in (before, after))
     was_robust, is_robust = old == Verdict.ROBUST, new == Verdict.ROBUST
-
-    def describe_image(index: Any) -> tuple[str, ...]:
-        name = after.label_names[after.labels[index]]
-        return after.files[index], name, VERDICT_NAMES[old[index]], VERDICT_NAMES[new[index]]
-
-    def list_images(mask: np.ndarray) -> tuple[int, list[tuple[str, ...]]]:
-        return int(mask.sum()), list(map(describe_image, np.flatnonzero(mask)[:LISTED_COUNT]))
-
-    method = after.summary["budgets"][0]["method"]
     return render_template(
         "diff.html",
         summary,
+        runs={"before": before, "after": after},
         headline=_create_headline(summary),
-        attack=after.summary.get("attack", {}).get("description", method),
-        chart=create_chart(curves, f"{NORM_NAMES[norm]} budget", "Accuracy", norm=norm),
         rows=[(each, _format_row(each)) for each in (summary["clean"], *summary["budgets"])],
-        listed_count=LISTED_COUNT,
-        changed_images={
-            "Lost": list_images(was_robust & ~is_robust),
-            "Gained": list_images(is_robust & ~was_robust),
+        verdicts=(old, new),
+        verdict_names=VERDICT_NAMES,
+        changed_indices={
+            "Lost": np.flatnonzero(was_robust & ~is_robust),
+            "Gained": np.flatnonzero(is_robust & ~was_robust),
         },
     )
-
-
-def _create_curve(summary: dict[str, Any], name: str, run: Run) -> Curve:
-    if run.distances is not None:
-        return Curve(name, distances=run.distances, verdicts=run.verdicts[np.inf])
-    rows = (summary["clean"], *summary["budgets"])
-    return Curve(name, [Point(each.get("eps", 0), each[f"{name}_range"]) for each in rows])
 
 
 def _generate_columns(before: Run, after: Run, summary: dict[str, Any]) -> Iterator[Column]:
@@ -139,5 +118,5 @@ def _generate_columns(before: Run, after: Run, summary: dict[str, Any]) -> Itera
         for name, values in pair.items():
             yield f"{name}@{format_budget(eps)}", map(VERDICT_NAMES.get, values[is_changed])
     for name, run in runs.items():
-        if run.distances is not None:
-            yield f"distance_{name}", map(float, run.distances[is_changed])
+        if run.distances:
+            yield f"distance_{name}", map(float, run.distances.values[is_changed])

@@ -15,7 +15,7 @@ from thundernna_ext.evaluation.budgets import format_budget
 
 from ..inputs.discovery import abbreviate_list
 from ..job import ATTACK_OPTIONS
-from ..reporting.distances import choose_budgets, compute_verdicts
+from ..reporting.distances import Distances, choose_budgets
 from ..reporting.summary import RESULTS_FORMAT
 from ..storage.layout import RESULTS, SAMPLES, SETTINGS, read_json
 
@@ -29,16 +29,20 @@ class Run:
     label_names: dict[int, str]
     is_correct: np.ndarray
     verdicts: dict[float, np.ndarray]  # by budget; with `distances`, at the one budget inf
-    distances: np.ndarray | None
+    distances: Distances | None
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.summary["settings"]
 
+    @property
+    def method(self) -> str:
+        return self.summary["budgets"][0]["method"]
+
     def get_verdicts(self, eps: float) -> np.ndarray:
-        if self.distances is None:
-            return self.verdicts[eps]
-        return compute_verdicts(self.distances, self.verdicts[np.inf], [eps])[:, 0]
+        return (
+            self.distances.compute_verdicts([eps])[:, 0] if self.distances else self.verdicts[eps]
+        )
 
 
 def read_run(path: Path) -> Run:
@@ -91,7 +95,7 @@ def _read_samples(path: Path, summary: dict[str, Any]) -> Run:
         label_names,
         arrays["is_correct"],
         {eps: arrays[heading] for eps, heading in zip(budgets, headings, strict=True)},
-        arrays["distance"] if has_distances else None,
+        Distances(arrays["distance"], arrays["verdict"]) if has_distances else None,
     )
 
 
@@ -103,8 +107,7 @@ def validate_comparable(before: Run, after: Run) -> None:
 def _find_attack_difference(before: Run, after: Run) -> str | None:
     first, second = (
         {name: run.settings.get(name) for name in (*ATTACK_OPTIONS, "target")}
-        | {"method": run.summary["budgets"][0]["method"]}
-        | {"command": run.summary["command"].replace("demo", "evaluate")}
+        | {"method": run.method, "command": run.summary["command"].replace("demo", "evaluate")}
         for run in (before, after)
     )
     if changed := [f"{k} ({first[k]} and {second[k]})" for k in first if first[k] != second[k]]:
@@ -137,8 +140,8 @@ def _find_data_difference(before: Run, after: Run) -> str | None:
 
 
 def find_common_budgets(before: Run, after: Run) -> Sequence[float]:
-    if before.distances is not None and after.distances is not None:
-        distances = np.concatenate([before.distances, after.distances])
+    if before.distances and after.distances:
+        distances = np.concatenate([before.distances.values, after.distances.values])
         return choose_budgets(distances, before.settings["norm"])
     return sorted(before.verdicts.keys() & after.verdicts.keys())
 
@@ -159,7 +162,7 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             f"{older_runs[0].path} records no checksum of the images' contents, so the images "
             "are matched by name and label only."
         )
-    if len(older_runs) == 1 and before.summary["budgets"][0]["method"] == "cascade":
+    if len(older_runs) == 1 and before.method == "cascade":
         notes.append(
             f"{older_runs[0].path} was measured with an earlier, weaker cascade, which can "
             "overstate its accuracy."

@@ -1,6 +1,7 @@
 """The text that a run prints."""
 
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def print_results(results: Results, summary: dict[str, Any], report_path: Path) 
     if summary["command"] == "demo":
         print(*map(_describe_example, results.records.examples), sep="\n", end="\n\n")
     if summary["command"] == "compare":
-        print(_format_comparison(results, summary))
+        print(_format_comparison(summary))
     else:
         print(results.evaluation.format_table())
         print(wording.create_headline(summary), summary["attack"]["meaning"], sep="\n")
@@ -65,12 +66,13 @@ def _describe_example(example: dict[str, Any]) -> str:
     return f"  {example['file']:<21}{before} -> {after} at {format_budget(example['eps'])}"
 
 
-def _format_comparison(results: Results, summary: dict[str, Any]) -> str:
-    seconds = summary["seconds_per_50"]
+def _format_comparison(summary: dict[str, Any]) -> str:
+    seconds, rates = summary["seconds_per_50"], defaultdict(list)
+    for each in summary["budgets"]:
+        rates[each["eps"], each["space"]].append(
+            f"{each['fooled'] / max(1, summary['correct']):.1%}"
+        )
     rows = [["success rate", *seconds]]
-    for space, curves in results.compute_success_rates().items():
-        for eps in next(iter(curves.values())):
-            rates = (f"{curve[eps]:.1%}" for curve in curves.values())
-            rows.append([f"{format_budget(eps)} {space}", *rates])
+    rows += ([f"{format_budget(eps)} {space}", *cells] for (eps, space), cells in rates.items())
     rows.append(["seconds per 50", *(f"{value:.3g}" for value in seconds.values())])
     return format_columns(rows)

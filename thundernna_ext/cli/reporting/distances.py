@@ -2,17 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from thundernna_ext.evaluation import Verdict
 
 
-def compute_median_distance(distances: np.ndarray, verdicts: np.ndarray) -> float | None:
-    """Return the smallest budget that fools half of the correctly classified images, if any."""
-    ordered = np.sort(distances[verdicts != Verdict.WRONG])
-    median = ordered[(len(ordered) - 1) // 2] if len(ordered) else math.inf
-    return float(median) if math.isfinite(median) else None
+@dataclass(frozen=True)
+class Distances:
+    values: np.ndarray  # [N]
+    verdicts: np.ndarray  # [N], at an unlimited budget
+
+    def compute_median(self) -> float | None:
+        """Return the smallest budget that fools half of the correctly classified images, if any."""
+        ordered = np.sort(self.values[self.verdicts != Verdict.WRONG])
+        median = ordered[(len(ordered) - 1) // 2] if len(ordered) else math.inf
+        return float(median) if math.isfinite(median) else None
+
+    def compute_verdicts(self, budgets: Sequence[float]) -> np.ndarray:
+        """Return the [N, B] verdicts at `budgets`."""
+        verdicts = self.verdicts[:, None]
+        is_beyond_budget = (verdicts == Verdict.FOOLED) & (self.values[:, None] > budgets)
+        return np.where(is_beyond_budget, int(Verdict.ROBUST), verdicts)
 
 
 def choose_budgets(distances: np.ndarray, norm: str) -> list[float]:
@@ -21,11 +33,3 @@ def choose_budgets(distances: np.ndarray, norm: str) -> list[float]:
     found = distances[np.isfinite(distances) & (distances > 0)] * unit
     largest = 2.0 ** math.ceil(math.log2(np.quantile(found, 0.9))) if len(found) else 8.0
     return sorted({min(largest / 2**k / unit, 1.0 if unit > 1 else math.inf) for k in range(6)})
-
-
-def compute_verdicts(
-    distances: np.ndarray, verdicts: np.ndarray, budgets: Sequence[float]
-) -> np.ndarray:
-    """Return [N, B] verdicts at `budgets` from the [N] verdicts at an unlimited budget."""
-    is_beyond_budget = (verdicts == Verdict.FOOLED)[:, None] & (distances[:, None] > budgets)
-    return np.where(is_beyond_budget, int(Verdict.ROBUST), verdicts[:, None])

@@ -11,14 +11,13 @@ from thundernna_ext.evaluation.budgets import format_budget
 from ..gate import describe_check
 from . import wording
 from .attacks import NORM_NAMES
-from .charts import Curve, Point, create_chart
+from .charts import Axes
 from .examples import EXAMPLE_COUNT
 from .results import Results
 
 WEAKEST_CLASS_COUNT = 10
 # With fewer images, a class's 95% interval spans more than half of the scale.
 MIN_CLASS_SIZE = 10
-SPACE_LABELS = {"normalized": "Budget in normalized space", "pixels": "Budget in pixels"}
 ENVIRONMENT = Environment(
     loader=PackageLoader(__package__, ""),
     autoescape=True,
@@ -26,6 +25,7 @@ ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+ENVIRONMENT.globals.update(Axes=Axes)
 ENVIRONMENT.filters.update(
     budget=format_budget,
     distance=wording.format_distance,
@@ -42,40 +42,15 @@ def render_template(name: str, summary: dict[str, Any], **values: Any) -> str:
 
 def render_report(results: Results, summary: dict[str, Any], profiles: list[dict[str, Any]]) -> str:
     if profiles:
-        spaces = {
-            SPACE_LABELS[space]: (rates, _create_success_chart(rates, SPACE_LABELS[space]))
-            for space, rates in results.compute_success_rates().items()
-        }
-        return render_template("compare.html", summary, spaces=spaces, profiles=profiles)
-    norm = summary["settings"]["norm"]
+        return render_template("compare.html", summary, profiles=profiles)
     return render_template(
         "evaluate.html",
         summary,
         headline=wording.create_headline(summary),
-        chart=create_chart(
-            [_create_accuracy_curve(results)], f"{NORM_NAMES[norm]} budget", "Accuracy", norm=norm
-        ),
+        distances=results.distances,
         examples=results.records.examples[:EXAMPLE_COUNT],
         **_find_weakest_classes(results),
     )
-
-
-def _create_accuracy_curve(results: Results) -> Curve:
-    columns, evaluation = results.records.columns, results.evaluation
-    if results.job.finds_distances:
-        return Curve("", distances=columns["distance"], verdicts=columns["verdicts"][:, 0])
-    ranges, intervals = evaluation.accuracy_range, evaluation.interval
-    clean = Point(0, [evaluation.clean_accuracy], evaluation.clean_interval)
-    return Curve("", [clean, *(Point(eps, ranges[eps], intervals[eps]) for eps in ranges)])
-
-
-def _create_success_chart(rates: dict[str, dict[float, float]], label: str) -> dict[str, Any]:
-    curves = [
-        Curve(method.replace("_", " "), [Point(eps, [rate]) for eps, rate in curve.items()])
-        for method, curve in rates.items()
-    ]
-    lowest_rate = min(min(curve.values()) for curve in rates.values())
-    return create_chart(curves, label, "Success rate", y_min=lowest_rate)
 
 
 def _find_weakest_classes(results: Results) -> dict[str, Any]:

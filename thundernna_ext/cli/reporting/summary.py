@@ -12,7 +12,6 @@ import torch
 
 from .. import gate
 from .attacks import describe_attack
-from .distances import compute_median_distance
 from .results import Results
 
 RESULTS_FORMAT = 1
@@ -20,9 +19,11 @@ PACKAGES = ["thundernna_ext", "torch", "numpy", "pillow", "timm", "torchvision",
 BUDGET_FIELDS = ("accuracy", "accuracy_range", "interval", "robust", "fooled", "masked")
 
 
-def create_summary(results: Results, profiles: list[dict[str, Any]]) -> dict[str, Any]:
+def create_summary(
+    results: Results, profiles: list[dict[str, Any]], process_count: int
+) -> dict[str, Any]:
     job, records, evaluation = results.job, results.records, results.evaluation
-    notes = dict.fromkeys(note for _, each in results.curves for note in each.notes)
+    notes = dict.fromkeys(note for each in results.evaluations for note in each.notes)
     device = job.device
     checksums = job.image_checksums[records.columns["index"]]
     return {
@@ -35,7 +36,7 @@ def create_summary(results: Results, profiles: list[dict[str, Any]]) -> dict[str
         "budgets": [
             {"eps": eps, "method": series.method, "space": series.space}
             | {name: getattr(each, name)[eps] for name in BUDGET_FIELDS}
-            for series, each in results.curves
+            for series, each in zip(job.series, results.evaluations, strict=True)
             for eps in each.budgets
         ],
         **(
@@ -54,8 +55,8 @@ def create_summary(results: Results, profiles: list[dict[str, Any]]) -> dict[str
         "settings": {key: value for key, value in job.settings.items() if key != "command"},
         "run": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "processes": results.process_count,
-            "seconds": records.seconds / results.process_count,
+            "processes": process_count,
+            "seconds": records.seconds / process_count,
             "gradient_passes": int(records.columns["gradient_passes"].sum()),
             "forward_passes": int(records.columns["forward_passes"].sum()),
         },
@@ -69,9 +70,8 @@ def _summarize_attack(results: Results) -> dict[str, Any]:
         "attack": describe_attack(job),
         "fooled_by": dict(Counter(filter(None, columns["fooled_by"])).most_common()),
     }
-    if job.finds_distances:
-        verdicts = columns["verdicts"][:, 0]
-        summary["median_distance"] = compute_median_distance(columns["distance"], verdicts)
+    if results.distances:
+        summary["median_distance"] = results.distances.compute_median()
     if job.arguments.fail_under:
         skipped_count = len(results.records.skipped)
         summary["fail_under"] = gate.check_limits(job.arguments, results.evaluation, skipped_count)
