@@ -19,7 +19,7 @@ from .exit_status import ExitStatus
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
 from .inputs.model_sources import get_model_path
-from .job import Job, create_job
+from .job import Job
 from .pipeline import attack_remaining_images
 from .reporting import console, pages
 from .reporting.results import Results
@@ -47,7 +47,7 @@ def run_command(arguments: Namespace) -> ExitStatus:
         directory.validate_inputs(_iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
         directory.validate_results()
-        job = create_job(arguments, dataset, device)
+        job = Job(arguments, dataset, device)
         directory.validate_image_names(job.output_names)
         directory.validate_inputs(_iterate_input_paths(arguments, dataset), job.output_names)
         checkpoint = Checkpoint(directory, job)

@@ -3,10 +3,10 @@
 import hashlib
 import math
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import batched
+from itertools import batched, chain
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ PAPER_METHODS = ("thundernna", "fgsm", "pgd", "second_order")
 ATTACK_OPTIONS = ("method", "norm", "loss", "steps", "step_size", "restarts", "early_stop")
 OPTIONS = (*ATTACK_OPTIONS, "precision", "engine", "seed")
 MIN_PERTURBATION = "min_perturbation"
+Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
 
 
 @dataclass(frozen=True)
@@ -41,25 +42,65 @@ class Series:
     evaluator: Evaluator
 
 
-@dataclass(frozen=True)
 class Job:
     """An image's index is its position in `names`, which lists the labeled images only."""
 
-    arguments: Namespace
-    dataset: Dataset
-    labels: labels.Labels
-    classifier: Classifier
-    classes: ClassIndex
-    series: list[Series]
-    target: int | None
-    transfer_classifiers: dict[str, Classifier]
-    device: torch.device
-    batch_size: int
-    first_image: Tensor
+    def __init__(self, arguments: Namespace, dataset: Dataset, device: torch.device) -> None:
+        _validate_arguments(arguments)
+        self.arguments, self.dataset, self.device = arguments, dataset, device
+        # A factory must build the same model on every run and rank.
+        torch.manual_seed(arguments.seed)
+        overrides = Overrides(arguments.size, arguments.mean, arguments.std)
+        image = _read_first_image(dataset)
+        classifier = load_classifier(arguments.model, device, overrides)
+        classifier = replace(classifier, output=arguments.model_output or "auto")
+        classifier, class_count = classifier.detect_channel_count(image, device)
+        names, ids = classifier.class_names, classifier.class_ids
+        if arguments.classes:
+            names, ids = read_class_file(arguments.classes, class_count)
+        self.classes = ClassIndex(class_count, names, ids)
+        self.labels = _read_labels(arguments, dataset, self.classes)
+        self.names = [dataset.names[index] for index in self.labels.indices]
+        # Computed before `resizes` is set, so the checkpoint's probe depends on this image alone.
+        self.first_image = convert_to_float(classifier.preprocess(image)).to(device)
+        self.classifier = self._select_resizing(classifier)
+        self.transfer_classifiers = {
+            spec: self._load_transfer_classifier(spec, overrides) for spec in arguments.transfer_to
+        }
+        self.series = _create_series(arguments, self.classifier)
+        self.target = _resolve_target(arguments.target, self.classes)
+        self.batch_size: int = arguments.batch_size or self._choose_batch_size()
+        for series in self.series:
+            series.evaluator.validate(self.convert_to_inputs(self.first_image[None], series.space))
 
-    @cached_property
-    def names(self) -> list[str]:
-        return [self.dataset.names[index] for index in self.labels.indices]
+    def _select_resizing(
+        self, classifier: Classifier, input_size: tuple[int, int] | None = None
+    ) -> Classifier:
+        """Resize every image unless all have the model's size, as the images that a run saves do.
+
+        `input_size` is the size of all images if another model has preprocessed them.
+        """
+        size = classifier.size
+        if size is None or input_size == size:
+            return classifier
+        is_uniform = not input_size and has_uniform_size(self.dataset, self.labels.indices, size)
+        return replace(classifier, resizes=not is_uniform)
+
+    def _load_transfer_classifier(self, spec: str, fallback: Overrides) -> Classifier:
+        classifier = load_classifier(spec, self.device, Overrides(), fallback)
+        classifier, class_count = classifier.detect_channel_count(self.first_image, self.device)
+        if class_count != self.classes.count:
+            raise ValueError(
+                f"--transfer-to {spec} has {class_count} classes and --model has "
+                f"{self.classes.count}; both must have the same classes in the same order"
+            )
+        return self._select_resizing(classifier, self.classifier.size)
+
+    def _choose_batch_size(self) -> int:
+        sizes: Iterable[tuple[int, ...]] = [self.first_image.shape[1:]]
+        if not self.classifier.size:
+            sizes = chain(sizes, map(self.dataset.read_stored_size, self.labels.indices))
+        return get_pool_size(len(self.first_image) * max(map(math.prod, sizes)))
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -72,11 +113,10 @@ class Job:
     def finds_distances(self) -> bool:
         return self.arguments.eps is None
 
-    def load_images(self, indices: Iterable[int]) -> list[Tensor | str]:
-        """Return each preprocessed image, or the reason why it cannot be read."""
-        return self.dataset.load_images(
-            self.labels.indices[list(indices)], self.classifier.preprocess
-        )
+    def load_images(self, indices: Collection[int]) -> Batch:
+        dataset_indices = self.labels.indices[list(indices)]
+        images = self.dataset.load_images(dataset_indices, self.classifier.preprocess)
+        return dict(zip(map(int, indices), images, strict=True))
 
     def convert_to_inputs(self, pixels: Tensor, space: str) -> Tensor:
         """Convert preprocessed images to the inputs of the attacks in `space`."""
@@ -142,7 +182,7 @@ class Job:
         }
 
 
-def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> Job:
+def _validate_arguments(arguments: Namespace) -> None:
     if bool(arguments.mean) != bool(arguments.std):
         raise ValueError("--mean and --std must be given together")
     if arguments.method and arguments.eps is None:
@@ -150,58 +190,6 @@ def create_job(arguments: Namespace, dataset: Dataset, device: torch.device) -> 
             f"--method {arguments.method} requires --eps; leave out both to find each image's "
             "smallest perturbation"
         )
-    torch.manual_seed(arguments.seed)  # A factory must build the same model on every run and rank.
-    overrides = Overrides(arguments.size, arguments.mean, arguments.std)
-    image = _read_first_image(dataset)
-    classifier = load_classifier(arguments.model, device, overrides)
-    classifier = replace(classifier, output=arguments.model_output or "auto")
-    classifier, class_count = classifier.detect_channel_count(image, device)
-    if arguments.classes:
-        names, ids = read_class_file(arguments.classes, class_count)
-        classifier = replace(classifier, class_names=names, class_ids=ids)
-    classes = ClassIndex(class_count, classifier.class_names, classifier.class_ids)
-    job_labels = _read_labels(arguments, dataset, classes)
-    # Computed before `resizes` is set, so the checkpoint's probe depends on this image alone.
-    first_image = convert_to_float(classifier.preprocess(image)).to(device)
-    classifier = _select_resizing(classifier, dataset, job_labels)
-    transfer_classifiers = {}
-    for spec in arguments.transfer_to:
-        other = _load_transfer_classifier(spec, overrides, first_image, class_count)
-        transfer_classifiers[spec] = _select_resizing(other, dataset, job_labels, classifier.size)
-    sizes = [] if classifier.size else map(dataset.read_stored_size, job_labels.indices)
-    pixel_count = max(first_image[0].numel(), max(map(math.prod, sizes), default=0))
-    job = Job(
-        arguments,
-        dataset,
-        job_labels,
-        classifier,
-        classes,
-        _create_series(arguments, classifier),
-        _resolve_target(arguments.target, classes),
-        transfer_classifiers,
-        device,
-        arguments.batch_size or get_pool_size(len(first_image) * pixel_count),
-        first_image,
-    )
-    for series in job.series:
-        series.evaluator.validate(job.convert_to_inputs(first_image[None], series.space))
-    return job
-
-
-def _select_resizing(
-    classifier: Classifier,
-    dataset: Dataset,
-    job_labels: labels.Labels,
-    input_size: tuple[int, int] | None = None,
-) -> Classifier:
-    """Resize every image unless all have the model's size, as the images that a run saves do.
-
-    `input_size` is the size of all images if another model has preprocessed them.
-    """
-    if classifier.size is None or input_size == classifier.size:
-        return classifier
-    is_uniform = not input_size and has_uniform_size(dataset, job_labels.indices, classifier.size)
-    return replace(classifier, resizes=not is_uniform)
 
 
 def _read_first_image(dataset: Dataset) -> Image.Image | Tensor:
@@ -231,19 +219,6 @@ def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:
             f"from 0 to {classes.count - 1} or a class name"
         )
     return target
-
-
-def _load_transfer_classifier(
-    spec: str, fallback: Overrides, image: Tensor, class_count: int
-) -> Classifier:
-    classifier = load_classifier(spec, image.device, Overrides(), fallback)
-    classifier, own_class_count = classifier.detect_channel_count(image, image.device)
-    if own_class_count != class_count:
-        raise ValueError(
-            f"--transfer-to {spec} has {own_class_count} classes and --model has {class_count}; "
-            "both must have the same classes in the same order"
-        )
-    return classifier
 
 
 def _create_series(arguments: Namespace, classifier: Classifier) -> list[Series]:

@@ -20,11 +20,10 @@ def profile_methods(job: Job, records: Records) -> list[dict[str, Any]]:
     """Run each method as the paper does: every step, with no early exit."""
     columns = records.columns
     rows = (columns["label"] != columns["clean"]).argsort(stable=True)[:TIMED_IMAGE_COUNT]
-    labels_by_index = dict(zip(columns["index"][rows], columns["label"][rows], strict=True))
-    batch = dict(zip(labels_by_index, job.load_images(labels_by_index), strict=True))
-    group = group_by_shape(batch)[0]
+    group = group_by_shape(job.load_images(columns["index"][rows]))[0]
     pixels = torch.stack(list(group.values())).to(job.device)
-    labels = torch.tensor([labels_by_index[index] for index in group], device=job.device)
+    group_rows = columns["index"].searchsorted(list(group))
+    labels = torch.tensor(columns["label"][group_rows], device=job.device)
     return [
         _profile_method(job, series, job.convert_to_inputs(pixels, series.space), labels)
         for series in job.series

@@ -15,13 +15,11 @@ from tqdm import tqdm
 from thundernna_ext.evaluation import SampleResults
 
 from .inputs.images import encode_losslessly
-from .job import Job
+from .job import Batch, Job
 from .reporting.examples import EXAMPLE_COUNT, create_examples
 from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
 from .storage.records import Records, merge_records
-
-Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
 
 
 def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor) -> None:
@@ -51,12 +49,9 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
 
 
 def _prefetch_batches(job: Job, indices: Sequence[int], reader: Executor) -> Iterator[Batch]:
-    def load_batch(batch_indices: Sequence[int]) -> Batch:
-        return dict(zip(map(int, batch_indices), job.load_images(batch_indices), strict=True))
-
     upcoming: Future[Batch] | None = None
     for batch_indices in chain(batched(indices, job.batch_size), [()]):
-        current, upcoming = upcoming, reader.submit(load_batch, batch_indices)
+        current, upcoming = upcoming, reader.submit(job.load_images, batch_indices)
         if current:
             yield current.result()
 

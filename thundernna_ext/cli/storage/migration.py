@@ -108,7 +108,7 @@ def _is_row_valid(job: Job, row: Row, is_input_verified: bool) -> bool:
     has_new_decoder = job.names[index].lower().endswith(CHANGED_DECODER_SUFFIXES)
     if is_input_verified and not has_new_decoder:
         return True
-    (pixels,) = job.load_images([index])
+    pixels = job.load_images([index])[index]
     if isinstance(pixels, str):
         if has_new_decoder:
             return False
