@@ -57,7 +57,7 @@ class BatchState(TensorBatch):
     best_margin: Tensor  # At x_best. A margin of at least 0 appears adversarial.
     best_loss: Tensor  # The highest loss at any point.
     initial_margin: Tensor
-    method_state: Any = None  # The method's own TensorBatch.
+    method_state: Any = None  # The method's own TensorBatch or tensor.
 
     @classmethod
     def create(

@@ -57,10 +57,6 @@ class Method(ABC):
             raise ValueError(f"method={options.method!r} has no step size: leave out step_size")
 
     @classmethod
-    def get_loss(cls, options: AttackOptions) -> str | None:
-        return cls.own_loss
-
-    @classmethod
     def select_variant(cls, options: AttackOptions) -> type["Method"]:
         """The class that implements the method for these options."""
         return cls
@@ -70,7 +66,7 @@ class Method(ABC):
         return None
 
     @abstractmethod
-    def create_state(self, state: BatchState, threat_model: ThreatModel) -> TensorBatch:
+    def create_state(self, state: BatchState, threat_model: ThreatModel) -> TensorBatch | Tensor:
         """The method's own state for new samples. It may overwrite their start, `state.x`."""
 
     @abstractmethod

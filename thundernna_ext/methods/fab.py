@@ -1,11 +1,8 @@
 """Targeted FAB (Croce and Hein, 2020), stopped at the first success within the budget."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from ..core.batch import TensorBatch
 from ..core.oracle import LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
@@ -15,11 +12,6 @@ from .exterior import ExteriorPointMethod
 ALPHA_MAX = 0.1  # The largest weight of the move from the origin.
 ETA = 1.05  # Moves overshoot the linearized decision boundary by this factor.
 BETA = 0.9  # An adversarial perturbation shrinks by this factor.
-
-
-@dataclass
-class FabState(TensorBatch):
-    is_adversarial: Tensor  # At `state.x`, whether or not it is inside the budget.
 
 
 class Fab(ExteriorPointMethod):
@@ -37,17 +29,18 @@ class Fab(ExteriorPointMethod):
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
         return threat_model.descent_settings is not None
 
-    def create_state(self, state: BatchState, threat_model: ThreatModel) -> FabState:
+    def create_state(self, state: BatchState, threat_model: ThreatModel) -> Tensor:
+        """Whether `state.x` is adversarial, inside the budget or not."""
         if state.samples.start is None:  # A random start has half the radius.
             state.x.lerp_(state.origin, 0.5)
         state.x_best.copy_(state.origin)
-        return FabState(torch.zeros_like(state.active_mask))
+        return torch.zeros_like(state.active_mask)
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         x, origin = state.x, state.origin
         self.finish_(state, oracle, threat_model)
-        should_shrink = state.is_moving & state.method_state.is_adversarial
-        copy_where_(x, origin.lerp(x, BETA), should_shrink)
+        is_adversarial: Tensor = state.method_state
+        copy_where_(x, origin.lerp(x, BETA), state.is_moving & is_adversarial)
 
         delta = x - origin
         radius = threat_model.compute_distance(delta.flatten(1)).double()
@@ -75,5 +68,5 @@ class Fab(ExteriorPointMethod):
         radius = distance.maximum(state.eps)
         evaluation = self.evaluate_within(state, oracle, radius, with_gradient=False)
         self.track_feasible_(state, oracle, evaluation, distance <= state.eps)
-        torch.gt(evaluation.margin, 0, out=state.method_state.is_adversarial)
+        torch.gt(evaluation.margin, 0, out=state.method_state)
         threat_model.update_(state)

@@ -1,23 +1,16 @@
 """Methods that follow the gradient with step sizes from a fixed schedule."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from ..core.batch import TensorBatch
 from ..core.options import AttackOptions
 from ..core.oracle import LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
 from .base import Method, get_step_size
-
-
-@dataclass
-class StepSizeState(TensorBatch):
-    step_size: Tensor
 
 
 @lru_cache(maxsize=64)
@@ -44,25 +37,19 @@ class GradientAscent(Method):
     def uses_reciprocal(self, oracle: LossOracle) -> bool:
         return False
 
-    def create_state(self, state: BatchState, threat_model: ThreatModel) -> StepSizeState:
-        return StepSizeState(get_step_size(state, self.get_eps_multiple()))
+    def create_state(self, state: BatchState, threat_model: ThreatModel) -> Tensor:
+        return get_step_size(state, self.get_eps_multiple())
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
-        own: StepSizeState = state.method_state
+        step_size: Tensor = state.method_state
         evaluation = oracle.evaluate(state)
         self.track_(state, oracle, evaluation)
         log_odds = evaluation.loss if self.uses_reciprocal(oracle) else None
-        threat_model.update_(state, evaluation.grad, own.step_size, self.multipliers, log_odds)
+        threat_model.update_(state, evaluation.grad, step_size, self.multipliers, log_odds)
 
 
 class Thundernna(GradientAscent):
     """`image + 1 / gradient`, clipped to a step size that decays linearly."""
-
-    def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
-        super().__init__(options, threat_model)
-        self.is_published_setting = (
-            threat_model.is_elementwise and options.objective_type.is_classifier
-        )
 
     @staticmethod
     def get_multiplier(progress: float) -> float:
@@ -70,7 +57,8 @@ class Thundernna(GradientAscent):
 
     def uses_reciprocal(self, oracle: LossOracle) -> bool:
         objective = oracle.objective
-        return self.is_published_setting and objective.loss == "ce" and not objective.targeted
+        is_published_setting = oracle.codec.threat_model.is_elementwise and objective.is_classifier
+        return is_published_setting and objective.loss == "ce" and not objective.targeted
 
 
 class Fgsm(GradientAscent):

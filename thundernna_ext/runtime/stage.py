@@ -50,7 +50,7 @@ class Stage:
             self.method.early_stop = False  # Every pass must see the whole batch.
         self.expects_early_success &= method_type.stays_feasible
         self.objective = objective = context.verifier.objective
-        if (loss := method_type.get_loss(options) or options.loss) != objective.loss:
+        if (loss := method_type.own_loss or options.loss) != objective.loss:
             self.objective = options.objective_type(loss, objective.targeted, objective.criterion)
         self.parts: list[Outcome] = []
         self.finished_indices: list[np.ndarray] = []

@@ -47,7 +47,7 @@ def _compute_clean_logits(context: AttackContext, samples: Samples) -> Tensor:
 class TradesStrategy(MethodStrategy):
     def __init__(self, options: AttackOptions) -> None:
         method = METHODS.get(options.method)
-        if method is None or method.target_count or method.get_loss(options):
+        if method is None or method.target_count or method.own_loss:
             raise ValueError(
                 f'recipe="trades" requires a method that maximizes a given loss, such as "pgd", '
                 f"got {options.method!r}"
