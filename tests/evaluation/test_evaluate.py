@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from thundernna_ext import Attack, MaskedGradientWarning, evaluate
-from thundernna_ext.evaluation import Evaluator, Verdict, batches
+from thundernna_ext.evaluation import Evaluator, Verdict, batches, curve
 from thundernna_ext.evaluation.budgets import format_budget
 from thundernna_ext.evaluation.report import compute_wilson_interval
 
@@ -108,16 +108,16 @@ def test_a_named_method_runs_alone_at_each_budget():
 
 def test_a_curve_spends_one_failed_cascade_on_each_sample(monkeypatch):
     model, images, labels = create_problem()
-    failures, run = [], Attack.run
+    failures, run_attack = [], curve.run_attack
 
-    def record_failures(self, images, labels, **arguments):
-        result = run(self, images, labels, **arguments)
-        assert not set(arguments["indices"].tolist()) & set(range(0, 101, 10))  # Misclassified.
-        if self.options.method == "cascade":
-            failures.extend(arguments["indices"][~result.success].tolist())
+    def record_failures(model, options, images, arguments, has_verdicts):
+        result = run_attack(model, options, images, arguments, has_verdicts)
+        assert not set(arguments.indices.tolist()) & set(range(0, 101, 10))  # Misclassified.
+        if options.method == "cascade":
+            failures.extend(arguments.indices[~result.outcome.success].tolist())
         return result
 
-    monkeypatch.setattr(Attack, "run", record_failures)
+    monkeypatch.setattr(curve, "run_attack", record_failures)
     result = evaluate(model, create_loader(images, labels), budgets=BUDGETS, **FAST_OPTIONS)
     assert len(failures) == len(set(failures)) == result.robust[BUDGETS[0]]
 

@@ -62,6 +62,9 @@ def test_every_forward_pass_is_counted(method, step, monkeypatch):
     options = {"steps": 3, "eot_samples": 2} | ({} if method == "distances" else {"method": method})
     budgets = None if method == "distances" else [EPS / 2, EPS]
     loader = DataLoader(TensorDataset(images, labels), 4)
-    assert evaluate(model, loader, budgets=budgets, **options).forward_passes == sum(sizes)
+    evaluation = evaluate(model, loader, budgets=budgets, keep_samples=True, **options)
+    assert (
+        evaluation.forward_passes == sum(sizes) and evaluation.per_sample.forward_passes.min() > 0
+    )
     sizes.clear()
     assert Attack(model, eps=EPS, **options).run(images, labels).forward_passes.sum() == sum(sizes)

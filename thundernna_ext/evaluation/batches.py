@@ -25,6 +25,8 @@ class Batch:
     indices: Tensor
     model_kwargs: Any = field(default_factory=dict)
     """Per-sample keyword arguments of the model."""
+    clean_output: Any = None
+    """A classifier's logits, once they are known, so that no attack computes them again."""
 
     def __len__(self) -> int:
         return len(self.images)

@@ -64,7 +64,6 @@ def create_clean_results(
         predictions = torch.empty(len(batch), 0)
     predictions, is_wrong = predictions.cpu(), verdict.success.cpu()
     verdicts = torch.where(is_wrong, int(Verdict.WRONG), int(Verdict.MASKED))
-    pass_count = verifier.passes_per_verdict * (2 if verifier.is_randomized else 1)
     notes: tuple[str, ...] = ()
     if verifier.is_randomized and options.method != "cascade":  # The cascade reports it itself.
         notes = (
@@ -82,9 +81,10 @@ def create_clean_results(
         adversarial=batch.images.detach().clone(),
         distance=torch.where(is_wrong, 0.0, torch.inf).double(),
         gradient_passes=torch.zeros_like(verdicts),
-        forward_passes=torch.full_like(verdicts, pass_count),
+        forward_passes=torch.zeros_like(verdicts),
         task=options.task,
         class_count=output.shape[1] if objective.is_classifier or objective.is_dense else 0,
         notes=notes,
     )
+    batch.clean_output = output if objective.is_classifier else None
     return results, context.spec

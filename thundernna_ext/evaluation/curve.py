@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..api import Attack, Result
 from ..core.batch import find_indices, select_rows
+from ..runtime.call import run_attack
+from ..runtime.inputs import BatchArguments
 from .batches import Batch
 from .samples import SampleResults, Verdict
 
@@ -96,20 +98,14 @@ class CurveSearch:
         target: int | None = None,
     ) -> Result:
         """Attack each of `rows` at its own budget, and record the result."""
-        batch, results, eps, selected = self.batch, self.results, self.budgets[budget_indices], rows
+        batch, results, eps = self.batch, self.results, self.budgets[budget_indices]
+        selected = rows if self.is_independent else torch.arange(len(batch))
         if not self.is_independent:  # The other samples stay in the batch, unperturbed.
-            eps, selected = (
-                eps.new_zeros(len(batch)).index_copy(0, rows, eps),
-                torch.arange(len(batch)),
-            )
-        result = attack.run(
-            batch.images if len(selected) == len(batch) else batch.images[selected],
-            results.labels[selected],
-            eps=eps,
-            targets=target,
-            indices=batch.indices[selected],
-            model_kwargs=select_rows(batch.model_kwargs, selected),
-        )
+            eps = eps.new_zeros(len(batch)).index_copy(0, rows, eps)
+        images = batch.images if len(selected) == len(batch) else batch.images[selected]
+        known = select_rows((batch.indices, batch.model_kwargs, batch.clean_output), selected)
+        arguments = BatchArguments(results.labels[selected], eps, target, None, *known)
+        result = Result.from_call(run_attack(attack.model, attack.options, images, arguments, True))
         if len(selected) > len(rows):
             attacks = tuple(result.attacks[row] for row in rows.tolist())
             result = Result(**select_rows(vars(result), rows) | {"attacks": attacks})

@@ -88,7 +88,8 @@ class ModelAdapter:
 
     def assume_spec(self, spec: ModelSpec) -> None:
         """For a call without a verdict: `spec` is empty, or from an earlier call."""
-        self.spec, self.is_spec_assumed, self._is_assumption_pending = spec, True, True
+        self.spec, self.is_spec_assumed = spec, True
+        self._is_assumption_pending = not spec.draws_random_numbers
 
     def describe_missing_gradient(self) -> str:
         """The error message for a gradient method on a model that has no gradient."""
@@ -164,21 +165,20 @@ class ModelAdapter:
 
     def _run_on_assumption(self, run: Callable[[], Any]) -> Any:
         """The first pass of a call without a probe. A surprise there calls for one."""
-        is_watched = self.spec.output is not None and not self.inventory.is_stock
+        is_watched = not (self.spec.output is None or self.inventory.is_stock)
         states = get_generator_states(self.device) if is_watched else None
         try:
             output = run()
         except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
-            reason = repr(error)
-        else:
-            draws = is_watched and states != get_generator_states(self.device)
-            if not is_watched or draws == self.spec.draws_random_numbers:
-                self._is_assumption_pending = False
-                return output
-            reason = "its use of random numbers has changed"
-        if states is not None:
-            set_generator_states(states, self.device)
-        raise StaleSpecError(reason)
+            if self.spec.output is None:  # It may accept other batch sizes.
+                raise StaleSpecError(repr(error)) from error
+            raise
+        finally:
+            if states and states != get_generator_states(self.device):
+                set_generator_states(states, self.device)
+                raise StaleSpecError("it has begun to draw random numbers")
+        self._is_assumption_pending = False
+        return output
 
     def _run_as_member(self, x: Tensor, **kwargs: Any) -> Any:
         return self(x, kwargs)

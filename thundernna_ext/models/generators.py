@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._native.private_api import disable_torch_functions
+
 
 def get_generator_states(device: torch.device) -> tuple[Any, ...]:
     name, keys, *position = np.random.get_state()
-    tensors = [torch.get_rng_state()]
-    tensors += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    numpy_state = name, keys.tobytes(), *position  # type: ignore[attr-defined]
-    return random.getstate(), numpy_state, *(tensor.numpy().tobytes() for tensor in tensors)
+    with disable_torch_functions():
+        tensors = [torch.get_rng_state()]
+        tensors += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+        torch_states = [tensor.numpy().tobytes() for tensor in tensors]
+    return random.getstate(), (name, keys.tobytes(), *position), *torch_states  # type: ignore[attr-defined]
 
 
 def set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:

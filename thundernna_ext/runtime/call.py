@@ -248,7 +248,6 @@ def _attack_pool(
 ) -> Outcome:
     if inputs.max_eps == 0:
         outcome = Outcome.create_unperturbed(samples, context.verifier.verify_clean(samples))
-        outcome.forward_passes += context.verifier.passes_per_verdict
         outcome.has_signal.fill_(True)
         return outcome
     outcome = strategy.run(context, samples, has_verdicts)

@@ -24,6 +24,7 @@ class BatchArguments(NamedTuple):
     mask: Any = None
     indices: Any = None
     model_kwargs: Any = None
+    clean_output: Any = None
 
 
 class ValidatedInputs(NamedTuple):
@@ -48,7 +49,7 @@ def validate_inputs(
         raise TypeError("eps is missing: pass a budget such as eps=4/255")
     eps, values = _validate_amounts("eps", 0.0 if is_unlimited else eps, images)
     min_eps, max_eps = min(filter(None, values), default=math.inf), max(values, default=0.0)
-    samples = Samples(images, None, codec.round_budget(eps))
+    samples = Samples(images, None, codec.round_budget(eps), clean_output=arguments.clean_output)
     if options.step_size is not None:
         samples.step_size = _validate_amounts("step_size", options.step_size, images)[0]
     samples.mask = _create_mask(

@@ -87,7 +87,8 @@ def _validate_problem_type(adapter: ModelAdapter, options: AttackOptions) -> Non
 
 
 def store_spec(adapter: ModelAdapter, codec: InputCodec, samples: Samples, entry: Any) -> None:
-    if adapter.inventory.is_stock or not adapter.inventory.has_hooks():
+    inventory = adapter.inventory
+    if not adapter.spec.is_randomized and (inventory.is_stock or not inventory.has_hooks()):
         entry.specs[_get_key(adapter, codec, len(samples) > 1)] = adapter.spec
 
 

@@ -135,7 +135,6 @@ class MethodStrategy(Strategy):
         if compares_clean_loss:
             assert best.verdict is not None
             clean = Outcome.create_unperturbed(samples, verdict := verifier.verify_clean(samples))
-            best.forward_passes += verifier.passes_per_verdict
             rows = torch.arange(len(samples), device=samples.images.device)
             best.take_points_(rows, clean, _is_better(verdict, best.verdict))
         elif best.verdict is not None and (
@@ -166,7 +165,8 @@ def _keep_clean_successes_(
     index = context.find_rows(is_candidate)
     candidates = samples if len(index) == len(samples) else samples.select(index)
     verdict = context.verifier.verify_clean(candidates)
-    best.forward_passes[index] += context.verifier.passes_per_verdict
+    if samples.clean_output is None:
+        best.forward_passes[index] += context.verifier.passes_per_verdict
     if verdict.success.any():
         best.take_points_(
             index,

@@ -61,6 +61,8 @@ class Verifier:
 
     def compute_clean_output(self, samples: Samples) -> Any:
         """The output for the unperturbed inputs: for a randomized model, its mean."""
+        if samples.clean_output is not None:
+            return samples.clean_output
         output = self.compute_reference_output(samples.images, samples)
         if self.is_randomized and isinstance(output, Tensor):
             draws = (

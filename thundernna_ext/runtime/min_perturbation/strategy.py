@@ -76,7 +76,6 @@ class _Search:
         self.context, self.samples = context, replace(samples, clean_verdict=verdict)
         index = torch.arange(len(samples), device=samples.eps.device)
         self.outcome = Outcome.create_unperturbed(samples, verdict.select(index))
-        self.outcome.forward_passes += verifier.passes_per_verdict
         self.outcome.has_signal |= verdict.success
         self.outcome.attack_index = torch.full_like(index, -1)
         self.distance = torch.zeros_like(samples.eps).where(verdict.success, torch.inf)

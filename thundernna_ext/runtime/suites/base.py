@@ -36,7 +36,6 @@ class SuiteState:
         self.is_clean_success = verdict.success.clone()
         rows = torch.arange(len(samples), device=samples.images.device)
         self.outcome = outcome = Outcome.create_unperturbed(samples, verdict.select(rows))
-        outcome.forward_passes += 2 * self.verifier.passes_per_verdict - 1
         outcome.attack_index = torch.full_like(outcome.forward_passes, -1)
         outcome.initial_margin = self.verifier.objective.score(
             self.clean_output, samples.labels, None, False
