@@ -1,4 +1,4 @@
-"""Small models and batches with known behaviour."""
+"""Small models and batches with known behavior."""
 
 import pytest
 import torch

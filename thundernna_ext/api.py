@@ -29,7 +29,7 @@ class Result:
     engine: str
     precision: str
     attacks: tuple[str | None, ...] = ()  # The attack that succeeded, if any did.
-    notes: tuple[str, ...] = ()  # Defences that were found, and what was done about them.
+    notes: tuple[str, ...] = ()  # Defenses that were found, and what was done about them.
 
     @classmethod
     def from_call(cls, call: CallResult) -> "Result":
