@@ -42,7 +42,8 @@ def test_low_precision_is_kept_only_where_it_keeps_the_gain(device, name, monkey
     for _ in range(5):  # Enough for a CUDA graph.
         result = Attack(model, eps=0.01, engine="fused", bounds=None).run(images, labels)
     assert result.engine == ("fused+graph" if device == "cuda" else "fused")
-    assert device == "cpu" or result.precision == "float16"
+    # This MobileNet's gradient is about 3e-11, which underflows in float16 even when scaled.
+    assert device == "cpu" or result.precision == ("bfloat16" if name == "mobilenet" else "float16")
     assert torch.equal(result.predictions, model(result.adversarial.clone()).argmax(1))
     assert compute_retained_gain(model, images, labels, result.adversarial, 0.01) >= 0.9
 

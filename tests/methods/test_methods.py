@@ -115,7 +115,9 @@ def test_a_misclassified_sample_stays_a_success(method):
 
 
 @pytest.mark.parametrize("engine", ["eager", "auto"])
-def test_early_stop_spends_no_gradient_on_misclassified_samples(case, engine):
+def test_early_stop_spends_no_gradient_on_misclassified_samples(case, engine, monkeypatch):
+    # Capturing a graph runs the model's Python, though it computes no sample's gradient.
+    monkeypatch.setattr("thundernna_ext.engines.policy.should_capture_graph", lambda *_: False)
     model, images, labels = case
     labels = torch.cat([(labels[:2] + 1) % 10, labels[2:]])
     eps = [0.1] * 7 + [1e-6]

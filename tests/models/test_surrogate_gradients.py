@@ -84,8 +84,10 @@ def test_straight_through_has_the_function_value_and_identity_gradient(device, f
     x = torch.rand(2, 3, 8, 8, device=device, requires_grad=True)
     original = x.detach().clone()
     output = nn.Sequential(straight_through(function))(x)
-    try:
-        expected = function(original.cpu().clone())
+    try:  # On the same device, since CUDA divides by a number through its reciprocal.
+        expected = function(original.clone())
+    except TypeError:
+        expected = function(original.cpu())
     except AttributeError:
         expected = function(original.cpu().numpy()).copy()
     assert torch.equal(output, torch.as_tensor(expected).to(x)) and torch.equal(x, original)
