@@ -1,5 +1,6 @@
-"""TIFF and Netpbm files are read as a viewer shows them, or skipped with the cause."""
+"""TIFF, Netpbm and JPEG 2000 files are read as a viewer shows them, or skipped with the cause."""
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -131,6 +132,42 @@ def test_12_bit_netpbm(tmp_path, magic_number):
     with pytest.raises(UnreadableImageError, match=r"ambiguous.*--bit-depth, such as 12"):
         read_image(path)
     assert_displays(path, expected, bit_depth=12)
+
+
+@pytest.mark.parametrize("magic_number", ["P3", "P6"])
+def test_truncated_netpbm_is_skipped(tmp_path, magic_number):
+    path = write_netpbm(tmp_path / "x.ppm", magic_number, scale_levels(RGB, 4095, "u2"), 4095)
+    path.write_bytes(path.read_bytes()[:-41])
+    with pytest.raises(UnreadableImageError, match="PNM file is truncated"):
+        read_image(path)
+
+
+def test_bit_depth_is_not_suggested_where_it_has_no_effect(write_tiff, tmp_path):
+    above_maximum = write_netpbm(tmp_path / "x.pgm", "P5", scale_levels(GRAY, 4095, "u2"), 1023)
+    for path in above_maximum, write_tiff(GRAY.astype("i2") - 100):
+        with pytest.raises(UnreadableImageError, match=r"are outside 0\.\.\d+; save it"):
+            read_image(path)
+
+
+def test_max_sample_value_of_the_image_is_no_bit_depth(write_tiff):
+    def write_with_maximum(values):
+        return write_tiff(values, extratags=[("MaxSampleValue", "H", 1, int(values.max()))])
+
+    assert_displays(write_with_maximum(scale_levels(GRAY // 3, 65535, "u2")), GRAY // 3)
+    path = write_with_maximum(scale_levels(GRAY // 3, 4095, "u2"))
+    assert_displays(path, GRAY // 3, bit_depth=12)
+    with pytest.raises(UnreadableImageError, match="ambiguous"):
+        read_image(path)
+
+
+@pytest.mark.parametrize("depth", [8, 12, 16])
+@pytest.mark.parametrize("has_alpha", [False, True])
+def test_color_jpeg_2000_keeps_its_white(tmp_path, depth, has_alpha):
+    levels = np.dstack([RGB, np.full_like(GRAY, 255)]) if has_alpha else RGB
+    values = scale_levels(levels, 2**depth - 1, "u2" if depth > 8 else "u1")
+    path = tmp_path / "x.jp2"
+    path.write_bytes(imagecodecs.jpeg2k_encode(values, level=0, bitspersample=depth))
+    assert_displays(path, RGB)
 
 
 def test_rounding_error_in_float_files_is_clipped(write_tiff, tmp_path):

@@ -98,7 +98,7 @@ def _add_input_options(parser: ArgumentParser) -> None:
     )
     add = parser.add_argument_group("images").add_argument
     add("--split", help="which arrays of an .npz file: 'train' for x_train; default: test")
-    add("--bit-depth", type=parse_count, help="significant bits in files of 16 or more bits")
+    add("--bit-depth", type=parse_count, help="significant bits in files that declare none")
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory")
     add("--mean", type=float, nargs="+", help="normalization, instead of the model's own")

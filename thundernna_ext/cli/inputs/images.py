@@ -89,6 +89,9 @@ def _decode_image(path: Path, bit_depth: int | None) -> Image.Image:
         raw_mode = file.tile[0].args if file.tile else None
         if file.format == "PPM" and file.mode in ("L", "I", "RGB") and raw_mode != file.mode:
             return rasters.read_netpbm(path, bit_depth)
+        is_color_jpeg_2000 = file.format == "JPEG2000" and file.mode in ("RGB", "RGBA", "LA")
+        if is_color_jpeg_2000 and (deep_image := rasters.read_deep_jpeg_2000(path)):
+            return deep_image
         file.load()
         if file.format == "PNG" and ";16" in str(raw_mode):
             depths = (chunk[8] for chunk in _iterate_png_chunks(path) if chunk[4:8] == b"sBIT")

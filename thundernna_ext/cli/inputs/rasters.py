@@ -51,9 +51,10 @@ def read_tiff(path: Path, bit_depth: int | None) -> Image.Image | None:
         bands = np.concatenate(page.asarray(squeeze=False)[:, 0], axis=2)
         white_level = 2 ** (page.bitspersample - (bands.dtype.kind == "i")) - 1
         if page.bitspersample >= 16:
-            depth = int(np.max(page.tags.valueof("MaxSampleValue", 0))).bit_length()
-            is_declared = bands[..., :count].max() < 2**depth < _get_type_maximum(bands)
-            white_level = 2**depth - 1 if is_declared else 0
+            # A MaxSampleValue other than 2**depth - 1 is a statistic of this image, not a depth.
+            maximum = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+            is_in_type = bands[..., :count].max() <= maximum < _get_type_maximum(bands)
+            white_level = maximum if is_in_type and (maximum + 1).bit_count() == 1 else 0
         image = convert_samples(
             bands[..., [*range(count), *alpha]],
             white_level,
@@ -69,8 +70,20 @@ def read_netpbm(path: Path, bit_depth: int | None) -> Image.Image:
     from netpbmfile import NetpbmFile
 
     with NetpbmFile(path) as file:
-        frames = file.asarray().reshape(-1, file.height, file.width, file.depth)
+        try:
+            frames = file.asarray().reshape(-1, file.height, file.width, file.depth)
+        except ValueError:
+            raise ValueError("the PNM file is truncated or has invalid samples") from None
         return convert_samples(frames[0], file.maxval if file.maxval < 65535 else 0, bit_depth)
+
+
+def read_deep_jpeg_2000(path: Path) -> Image.Image | None:
+    """Return None for 8 bits or fewer. With more, Pillow wraps the brightest colors to 0."""
+    from imagecodecs import jpeg2k_decode
+
+    data = path.read_bytes()
+    depth = data[data.index(b"\xff\x4f\xff\x51") + 42] + 1  # Ssiz, after the SOC and SIZ markers
+    return convert_samples(jpeg2k_decode(data), 2**depth - 1, None) if 8 < depth <= 16 else None
 
 
 def read_16_bit_png(path: Path, declared_depth: int, bit_depth: int | None) -> Image.Image:
@@ -97,11 +110,12 @@ def convert_samples(
 ) -> Image.Image:
     """Convert gray or RGB samples to 8 bits, over white. `white_level` is 0 if none is declared."""
     color, alpha = _split_alpha(np.atleast_3d(values))
+    hint = "" if white_level or color.min() < 0 else "pass the right --bit-depth, or "
     white_level = white_level or _infer_white_level(color, bit_depth)
     if not is_in_range(color.min(), color.max(), white_level):
         raise ValueError(
             f"its values ({color.min():g} to {color.max():g}) are outside 0..{white_level}; "
-            "pass the right --bit-depth, or save it with 8 bits"
+            f"{hint}save it with 8 bits"
         )
     color = color.astype(np.float32) / white_level
     opacity = np.ones(1, np.float32)

@@ -21,7 +21,7 @@ from .layout import IMAGES, PROGRESS, read_json
 
 EMPTY_HASH = hashlib.sha256().hexdigest()
 FORMAT_1_CASCADE = "earlier cascade"
-CHANGED_DECODER_SUFFIXES = ".tif", ".tiff", ".pgm", ".pnm", ".ppm"
+CHANGED_DECODER_SUFFIXES = ".tif", ".tiff", ".pgm", ".pnm", ".ppm", ".jp2"
 # A confidence within the first tolerance verifies its row. Up to the second, the difference may be
 # another device's rounding, so the image is attacked again, as it is if the confidence saturates.
 MATCH_TOLERANCE, ROUNDING_TOLERANCE, SATURATED_CONFIDENCE = 1e-5, 1e-2, 0.9999
