@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -40,6 +42,18 @@ def test_masked_images_never_make_a_change_significant():
         comparison = compare_verdicts(*pair)
         assert not comparison["significant"]
         assert comparison["interval"][0] < 0 < comparison["interval"][1]
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_diff_warns_of_a_release_that_resized_differently(run_cli, image_directory, size):
+    options = [image_directory, *ONE_STEP, "--size", size]
+    before, after = (run_cli("evaluate", *options, out=name) for name in ("before", "after"))
+    assert run_cli("diff", before.out, after.out, out="same").results["notes"] == []
+    summary = before.results
+    del summary["settings"]["resized"]
+    (before.out / "results.json").write_text(json.dumps(summary))
+    text = run_cli("diff", before.out, after.out).text
+    assert ("later release resized and cropped" in text) == (size == 4)
 
 
 def test_diff_counts_the_images_that_changed(run_cli, image_directory, label_table):

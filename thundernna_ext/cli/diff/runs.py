@@ -156,6 +156,11 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             f"The input sizes differ ({before.settings['size']} and {after.settings['size']}), so "
             "the same budget applies to different resolutions."
         )
+    elif {before.settings.get("resized"), after.settings.get("resized")} == {None, True}:
+        notes.append(
+            "Only the run from the later release resized and cropped the images that already had "
+            "the model's input size. If there are any, repeat the other run."
+        )
     older_runs = [run for run in (before, after) if "images_checksum" not in run.summary]
     if older_runs and before.settings["files"] != after.settings["files"]:
         notes.append(
