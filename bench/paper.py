@@ -21,7 +21,7 @@ def print_row(name, values, format_spec):
 
 
 def load_correct_photos(model, device):
-    """Return the correctly classified photos, normalised."""
+    """Return the correctly classified photos, normalized."""
     images, labels, _ = assets.load_photos()
     mean, std = (torch.tensor(values)[:, None, None] for values in (assets.MEAN, assets.STD))
     images, labels = ((images - mean) / std).to(device), labels.to(device)

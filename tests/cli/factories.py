@@ -28,7 +28,7 @@ def create_binary():
     return create_linear(class_count=2)
 
 
-def create_grey():
+def create_gray():
     return create_linear(channel_count=1)
 
 

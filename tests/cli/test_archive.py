@@ -33,11 +33,11 @@ def test_every_layout_equals_the_directory(run_cli, image_directory, label_table
         assert run_cli("evaluate", tmp_path / "data.npz", *options).rows == expected
 
 
-def test_grey_arrays_suit_grey_and_colour_models(run_cli, arrays, tmp_path):
-    np.savez(tmp_path / "grey.npz", images=arrays[0][:, 0])
-    for factory, channel_count in ("create_grey", 1), ("create_linear", 3):
+def test_gray_arrays_suit_gray_and_color_models(run_cli, arrays, tmp_path):
+    np.savez(tmp_path / "gray.npz", images=arrays[0][:, 0])
+    for factory, channel_count in ("create_gray", 1), ("create_linear", 3):
         options = ["--model", get_model_spec(factory), "--save-images", *ONE_STEP]
-        run = run_cli("evaluate", tmp_path / "grey.npz", *options, out=factory, eps="0")
+        run = run_cli("evaluate", tmp_path / "gray.npz", *options, out=factory, eps="0")
         expected = (arrays[0][7, :1] / np.float32(255)).repeat(channel_count, 0)
         np.testing.assert_array_equal(np.load(run.out / "images/7.npy"), expected)
 

@@ -182,7 +182,7 @@ def test_demo_needs_no_arguments_and_can_run_twice(tmp_path, monkeypatch, capsys
         (["--model", get_model_spec("create_tuple")], "not tuple"),
         (["--model", get_model_spec("create_fixed_size")], "--size"),
         (["--model", get_model_spec("raise_key_error")], "in raise_key_error"),
-        (["--model", get_model_spec("create_grey"), "--model", get_model_spec()], "more than once"),
+        (["--model", get_model_spec("create_gray"), "--model", get_model_spec()], "more than once"),
         (["--eps", "1/255", "--eps", "2/255"], "more than once"),
         (["--labels", "absent.csv"], "no file absent.csv"),
         (["--mean", "0.5"], "--std"),

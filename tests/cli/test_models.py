@@ -154,12 +154,12 @@ def test_single_channel_hugging_face_model(tmp_path, options):
     assert_same_logits(classifier, network((pixels / 255 - 0.5) / 0.5).logits)
 
 
-def test_grey_model_gets_and_saves_grey_images(run_cli, image_directory):
-    run = run_cli("attack", image_directory, "--model", get_model_spec("create_grey"))
+def test_gray_model_gets_and_saves_gray_images(run_cli, image_directory):
+    run = run_cli("attack", image_directory, "--model", get_model_spec("create_gray"))
     for row in run.rows:
         saved = run.out / row["adversarial_file"]
         assert load_pixels(saved).shape == (1, 1, 8, 8)
-        assert predict_class(saved, factories.create_grey()) == int(row["adversarial_prediction"])
+        assert predict_class(saved, factories.create_gray()) == int(row["adversarial_prediction"])
 
 
 def test_model_output_overrides_the_detection(run_cli, image_directory):
