@@ -95,7 +95,7 @@ def test_batch_norm_behind_a_replaced_forward_is_unchanged(call):
     _, images, labels = create_linear_case(shape=(10,))
     layers = {"norm": nn.BatchNorm1d(10)}
     model, state = nn.Identity().eval(), get_state(layers["norm"])
-    model.forward = lambda x: layers["norm"](x * 10)
+    model.layers, model.forward = layers, lambda x: model.layers["norm"](x * 10)
     call(model, images, labels, eps=EPS)
     is_training = call.__name__ == "call_adversarial_loss"  # Its last pass is in the caller's mode.
     assert layers["norm"].num_batches_tracked == is_training and layers["norm"].training
