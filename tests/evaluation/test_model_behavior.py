@@ -31,6 +31,14 @@ def test_batches_of_a_model_that_mixes_samples_are_not_pooled(name, batch_size, 
     assert evaluation.correct == evaluation.robust[1e-6] == 11 > evaluation.robust[EPS]
 
 
+def test_smallest_perturbations_of_a_model_that_mixes_samples_need_single_samples():
+    inner, images, _ = create_linear_case(4)
+    model = WrappedModel(inner, BATCH_STATISTICS["batch_norm"])
+    with pytest.raises(ValueError, match="batch_size=1"):
+        evaluate(model, [images], budgets=None)
+    assert evaluate(model, [images], budgets=None, batch_size=1).fooled[torch.inf] == 4
+
+
 def test_model_that_accepts_only_its_loaders_batches():
     inner, images, _ = create_linear_case(12)
     loader = DataLoader(TensorDataset(images, inner(images).argmax(1)), 4)

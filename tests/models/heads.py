@@ -68,6 +68,8 @@ MULTICLASS_HEADS = {
     "tensor_weights": lambda z: sum(w * z.softmax(1) for w in z.new_tensor([0.25, 0.75])),
     "log_of_ensemble": lambda z: torch.stack([z.softmax(1), (2 * z).softmax(1)]).mean(0).log(),
     "smoothed": lambda z: (z.softmax(1) + 1e-8).log(),
+    "slice": lambda z: functional.pad(z, (0, 3), value=-1e4).softmax(1)[:, :10],
+    "transposed": lambda z: z.flip(1).T.softmax(0).T.flip(1),
 }
 
 

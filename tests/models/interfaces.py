@@ -3,7 +3,11 @@
 import pytest
 
 from thundernna_ext import Attack, adversarial_loss, attack, evaluate
-from thundernna_ext.models import ModelAdapter, probe_model
+from thundernna_ext.core.codec import InputCodec
+from thundernna_ext.core.options import AttackOptions
+from thundernna_ext.core.state import Samples
+from thundernna_ext.models import ModelAdapter
+from thundernna_ext.runtime.probing import probe_spec
 
 GRADIENT_METHODS = ["thundernna", "fgsm", "pgd", "apgd", "apgd_targeted", "second_order"]
 METHODS = [*GRADIENT_METHODS, "square", "fab", "cascade"]
@@ -21,11 +25,14 @@ def run_attack(model, images, labels, method="pgd", **options):
     return Attack(model, **get_brief_options(method, **options)).run(images, labels)
 
 
-def probe(model, x, **options):
+def probe(model, x, finds_obstacles=False):
     """An adapter whose spec comes from a probe on `x`."""
     adapter = ModelAdapter(model, x)
     with adapter.open_scope():
-        probe_model(adapter, lambda count: (x[:count], None), len(x), 2**62, **options)
+        samples = Samples(x, None, x)
+        probe_spec(
+            adapter, InputCodec(x, AttackOptions.parse({}), x.device), samples, 8, finds_obstacles
+        )
     return adapter
 
 

@@ -105,7 +105,7 @@ def test_instance_norm_is_fused_and_chunked(case, device, small_chunks, affine):
     model = nn.Sequential(counter, nn.InstanceNorm2d(3, affine=affine).to(device), case[0])
     result = run_attack(model, case[1], None, eps=0.01, engine="fused")
     assert result.engine == ("fused+graph" if device == "cuda" else "fused")
-    assert counter.limit[1] == 2
+    assert counter.limit[1] == 3  # The probe's batch. The attack's eight samples are split.
 
 
 @pytest.mark.filterwarnings("ignore:engine=")

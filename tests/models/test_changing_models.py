@@ -1,8 +1,8 @@
 """Each call sees the model as it is then, and leaves what does not run untouched."""
 
 import copy
-import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +12,8 @@ from torch import nn
 from tests.models.interfaces import each_interface, evaluate_batch
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
 from tests.models.test_model_state import get_state
-from thundernna_ext import Attack, attack
+from tests.toys import WrappedModel
+from thundernna_ext import Attack, adversarial_loss, attack
 
 
 class SwitchableDefense(nn.Module):
@@ -86,6 +87,8 @@ def test_module_that_another_thread_trains_is_untouched(call, holder):
     state.snapshot = inner
     inner.register_forward_hook(run_other_thread)
     model = Twins(state.live, inner) if holder == "module" else lambda x: state.snapshot(x)
+    if holder == "module":
+        model.training = False
     call(model, images, labels, eps=EPS, method="pgd", steps=2)
     assert modes and all(modes) and state.live[0].num_batches_tracked == len(modes)
 
@@ -102,12 +105,61 @@ def test_batch_norm_behind_a_replaced_forward_is_unchanged(call):
     assert is_training or get_state(layers["norm"]) == state
 
 
-def test_batch_norm_that_is_never_called_as_a_module_is_restored_and_refused():
-    _, images, labels = create_linear_case(shape=(10,))
-    norm = nn.BatchNorm1d(10)
-    with pytest.raises(ValueError, match="changes the model"):
-        evaluate_batch(functools.partial(norm.forward), images, labels, EPS)
-    assert not norm.running_mean.any() and (norm.running_var == 1).all()
+class FunctionalDropout(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def predict(self, x):
+        return self.model(nn.functional.dropout(x, 0.5, self.training))
+
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.predict, x).result()
+
+
+@pytest.mark.parametrize("form", ["method", "leaf", "thread"])
+def test_module_that_runs_without_a_hook_is_switched(form):
+    inner, images, labels = create_linear_case()
+    norm = nn.BatchNorm2d(1, eps=0)
+    holder, state = FunctionalDropout(nn.Sequential(norm, inner)), get_state(norm)
+    models = {"method": lambda x: holder.predict(x), "leaf": lambda x: inner(norm.forward(x))}
+    counts = count_by_evaluation(models.get(form, holder), images, labels)
+    assert counts == count_exactly(inner, images, labels)
+    assert get_state(norm) == state and norm.training and holder.training
+
+
+def test_model_that_was_created_in_inference_mode_is_switched():
+    inner, images, labels = create_linear_case()
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Dropout(), copy.deepcopy(inner))
+    assert torch.equal(*(attack(each, images, labels, eps=EPS) for each in (model, inner)))
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|not supported)")
+def test_scripted_model_in_train_mode():
+    inner, images, labels = create_linear_case()
+    model = torch.jit._script.script(nn.Sequential(nn.Dropout(), inner))
+    assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
+    assert model.training
+
+
+def test_output_that_becomes_a_probability_between_calls():
+    inner, images, labels = create_linear_case()
+    heads = [nn.Identity()]
+    model = WrappedModel(inner, after=lambda z: heads[0](z))
+    expected = adversarial_loss(model, images, labels, eps=EPS, seed=0)
+    heads[0] = lambda z: z.softmax(1)
+    torch.testing.assert_close(adversarial_loss(model, images, labels, eps=EPS, seed=0), expected)
+
+
+def test_container_that_a_randomized_model_fills_stays_the_same_object():
+    inner, images, labels = create_linear_case(4)
+    model = WrappedModel(inner, lambda x: x + 0.1 * torch.randn_like(x))
+    model.activations = activations = {}
+    inner.register_forward_hook(lambda _, __, output: activations.update(logits=output))
+    evaluate_batch(model, images, labels, 0)
+    assert model.activations is activations and activations
 
 
 class AdaptingModel(nn.Module):
@@ -152,11 +204,25 @@ def test_optimizer_step_in_a_late_pass_is_refused():
     assert get_state(inner) == state
 
 
-def test_weight_constraint_that_changes_no_value_is_accepted():
+@each_interface
+def test_weight_constraint_is_accepted(call):
     inner, images, labels = create_linear_case()
-    model = AdaptingModel(inner, lambda _, layer: layer.weight.data.clamp_(-9, 9))
-    assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
-    assert inner[1].weight.grad is None
+    model = WrappedModel(inner, lambda x: (inner[1].weight.data.clamp_(-1, 1), x)[1])
+    state = get_state(inner)
+    call(model, images, labels, eps=EPS)
+    assert (get_state(inner) == state) != (call.__name__ == "call_adversarial_loss")
+
+
+def test_update_on_large_batches_only_is_restored_and_named():
+    inner, images, labels = create_linear_case()
+    model = AdaptingModel(inner, lambda *_: None)
+    model.register_forward_pre_hook(
+        lambda _, x: (len(x[0]) > 12 and inner[1].bias.data.add_(1), None)[1]
+    )
+    state = get_state(inner)
+    with pytest.raises(ValueError, match=r"Linear\.bias"):
+        evaluate_batch(model, images, labels, EPS)
+    assert get_state(inner) == state
 
 
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x), nn.Sequential])
@@ -172,14 +238,12 @@ def test_dropout_that_the_caller_switched_on_is_kept(wrap):
     assert "randomized" in Attack(model, eps=EPS, method="screen").run(images, labels).notes[0]
 
 
-def test_batch_norm_that_the_caller_switched_on_is_restored_and_refused():
+def test_new_batch_norm_in_a_model_in_eval_mode_is_switched():
     inner, images, labels = create_linear_case()
-    model = nn.Sequential(nn.BatchNorm2d(1), inner).eval()
-    model[0].train()
-    state = get_state(model)
-    with pytest.raises(ValueError, match=r"BatchNorm2d\.running_mean"):
-        evaluate_batch(model, images, labels, EPS)
-    assert get_state(model) == state
+    expected = count_exactly(inner, images, labels)
+    state = get_state(inner.append(nn.BatchNorm1d(10, eps=0)))
+    assert count_by_evaluation(inner, images, labels) == expected
+    assert get_state(inner) == state and inner[2].training and not inner.training
 
 
 class Integrator(nn.Module):

@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import threading
 import types
@@ -51,6 +52,7 @@ CONTAINERS = {
     "namespace": (lambda m: types.SimpleNamespace(layer=m), lambda c: c.layer),
     "slots": (Slotted, lambda c: c.layer),
     "closure": (lambda m: lambda: m, lambda c: c()),
+    "partial": (lambda m: functools.partial(m.forward), lambda c: c),
     "weak_reference": (weakref.ref, lambda c: c()),
     "array": (lambda m: np.array([m], dtype=object), lambda c: c[0]),
     "class_attribute": (lambda m: type("Registry", (), {"layer": m})(), lambda c: c.layer),

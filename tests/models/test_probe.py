@@ -16,7 +16,7 @@ from thundernna_ext import straight_through
 
 
 def probe_defenses(model):
-    return probe(model, torch.rand(2, 3, 16, 16), repeat_count=10, finds_obstacles=True).spec
+    return probe(model, torch.rand(2, 3, 16, 16), finds_obstacles=True).spec
 
 
 def has_flat_operations(spec):
@@ -101,7 +101,7 @@ def test_randomness_is_detected(draw):
     torch.manual_seed(0)
     model = toys.create_linear_model(768)
     spec = probe_defenses(WrappedModel(model, lambda x: x.roll(int(draw() * 16), 3)))
-    assert spec.describe_defenses() == ["The model is randomized."] and spec.is_independent
+    assert spec.describe_defenses()[0] == "The model is randomized." and spec.is_independent
 
 
 @pytest.mark.parametrize("generator", [random.Random(1), random, np.random])
@@ -114,9 +114,24 @@ def test_randomness_that_often_leaves_the_output_unchanged_is_detected(generator
     assert all(probe_defenses(model).is_randomized for _ in range(10))
 
 
-def test_draw_that_the_model_discards_is_no_randomness():
-    model = WrappedModel(toys.create_linear_model(768), lambda x: x + 0 * torch.rand(()))
-    assert not probe_defenses(model).is_randomized
+def test_draw_counts_even_if_it_changes_no_output_of_the_probe():
+    model = toys.create_linear_model(768)
+    assert probe_defenses(lambda x: model(-x if torch.rand(()) < 1e-9 else x)).is_randomized
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x / x.max(), lambda x: x + GENERATORS["numpy"].random()]
+)
+def test_excluded_class_hides_no_difference(step):
+    model, mask = assets.create_small_cnn(), -1e9 * torch.eye(10)[3]
+    spec = probe_defenses(lambda x: model(step(x)) + mask)
+    assert spec.is_randomized or not spec.is_independent
+
+
+def test_black_first_image_hides_no_dependence():
+    model, x = assets.create_small_cnn(), torch.rand(5, 3, 16, 16)
+    x[0] = 0
+    assert not probe(lambda x: model(x / (x.max() + 1e-3)), x).spec.is_independent
 
 
 def test_stock_model_costs_three_passes_of_one_sample():

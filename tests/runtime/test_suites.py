@@ -113,12 +113,12 @@ def test_contradictory_options(case, options, message):
     ids=["cascade", "early_stop", "restarts"],
 )
 def test_a_model_that_mixes_samples_always_sees_the_whole_batch(options):
-    sizes, normalization = set(), nn.BatchNorm1d(10, track_running_stats=False)
+    sizes, normalization = [], nn.BatchNorm1d(10, track_running_stats=False)
     model = nn.Sequential(toys.create_linear_model(20), normalization).eval()
     images, labels = toys.create_batch(model, (9, 20))
-    normalization.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+    normalization.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     result = Attack(model, eps=0.02, seed=0, **options).run(images, labels)
-    assert sizes == {1, 2, 9}  # The probe runs on one sample and on two.
+    assert set(sizes[sizes.index(9) :]) == {9}  # The probe's smaller batches come first.
     assert 0 < result.success.sum() < 9
     assert torch.equal(result.predictions, model(result.adversarial).argmax(1))
 

@@ -19,10 +19,6 @@ class UnsupportedError(RuntimeError):
     """An engine cannot run the model, or disagrees with it. The next engine takes over."""
 
 
-class StaleSpecError(Exception):
-    """What a call assumed about the model, without a probe, does not hold. It starts again."""
-
-
 def require(condition: object, reason: str = "it takes a small chain of plain layers") -> None:
     if not condition:
         raise UnsupportedError(reason)

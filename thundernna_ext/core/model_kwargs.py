@@ -1,6 +1,7 @@
 """The model's keyword arguments, of which some may have one item for each sample."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from itertools import chain, combinations, islice
 from typing import Any, Self
@@ -27,7 +28,9 @@ def _map_arguments(function: Callable[[Path, Any], Any], value: Any, path: Path 
     if all(mapped[key] is item for key, item in items.items()):
         return value
     if isinstance(value, Mapping):
-        return type(value)(mapped)  # type: ignore[call-arg]
+        result = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        result.update(mapped)
+        return result
     return getattr(value, "_make", type(value))(mapped.values())
 
 

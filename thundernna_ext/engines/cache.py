@@ -44,11 +44,11 @@ def get_cache_entry(adapter: ModelAdapter) -> ModelCacheEntry:
         return ModelCacheEntry()
     assert adapter.scope is not None
     tensors, objects = inventory.tensors, inventory.attribute_values
-    methods = [cls.forward for cls in inventory.module_types]  # type: ignore[attr-defined]
+    methods = [vars(cls).get("forward") for cls in inventory.module_types]
     fingerprint = [
         *map(id, (*objects, *tensors, *methods, getattr(adapter.model, "__func__", None))),
         *(tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided),
-        *adapter.scope.training_ids,
+        *map(id, adapter.scope.training_layers),
     ]
     entry = _entries.get(owner)
     if entry is None or entry.fingerprint != fingerprint:

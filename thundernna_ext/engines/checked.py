@@ -93,7 +93,9 @@ class CheckedEngine:
         if actual.shape != expected.shape:
             raise UnsupportedError(f"its output has the shape {actual.shape}, not {expected.shape}")
         actual, expected = actual.flatten(1).cpu(), expected.flatten(1).cpu()
-        is_shared = (actual == expected) & ~expected.isfinite()  # Classes that are ruled out.
+        is_shared = (expected < -1e4) & actual.isclose(
+            expected, 0.01
+        )  # Classes that are ruled out.
         actual, expected = actual.masked_fill(is_shared, 0), expected.masked_fill(is_shared, 0)
         spread = expected - expected.mean(1, keepdim=True) if expected.shape[1] > 1 else expected
         error = float((actual - expected).norm() / spread.norm().clamp_min(1e-30))

@@ -7,7 +7,7 @@ import torch
 
 from ..core.codec import InputCodec
 from ..core.engine import Engine
-from ..core.errors import StaleSpecError, UnsupportedError, is_out_of_memory, logger
+from ..core.errors import UnsupportedError, is_out_of_memory, logger
 from ..core.state import Samples
 from ..models import ModelAdapter
 from . import policy
@@ -91,8 +91,6 @@ class EngineSelector:
             is_out_of_memory(error) or isinstance(error, UnsupportedError)
         ):
             return False
-        if self.adapter.is_spec_assumed:  # The model itself may have changed.
-            raise StaleSpecError(str(error)) from error
         if isinstance(error, UnsupportedError):
             self._failures[self.request.key] = str(error)
         self.report_fallback(self.request.name, self.precision, error)
@@ -182,7 +180,8 @@ class EngineSelector:
         if self.has_verdicts or key not in entry.agreements:
             agreements = entry.agreements, adapter.session.compared
             checked.on_agreement = lambda: [each.add(key) for each in agreements]
-        # No fingerprint shows every change in the caller's own Python, so that is always compared.
-        may_differ = is_16_bit and (entry.change_count > 0 or device.type == "cpu")
-        may_differ = (may_differ or not adapter.inventory.is_stock) and not self.is_training
+        # In 16 bits, new weights or new inputs can cost accuracy.
+        may_differ = (
+            is_16_bit and (entry.change_count > 0 or device.type == "cpu") and not self.is_training
+        )
         checked.is_output_pending = may_differ or checked.on_agreement is not None

@@ -5,15 +5,15 @@
 
 from .adapter import ModelAdapter
 from .bpda import straight_through
-from .probe import probe_model
+from .probe import ModelProbe
 from .scope import use_math_attention
 from .spec import ModelSession, ModelSpec
 
 __all__ = [
     "ModelAdapter",
+    "ModelProbe",
     "ModelSession",
     "ModelSpec",
-    "probe_model",
     "straight_through",
     "use_math_attention",
 ]

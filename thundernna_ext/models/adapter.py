@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from .._native.private_api import pytree
 from ..core.batch import concatenate, select_rows
-from ..core.errors import StaleSpecError, call_foreign
+from ..core.errors import call_foreign
 from ..core.model_kwargs import ModelKwargs
 from . import outputs
 from .calibration import detect_activation, is_evidently_logits, validate_probabilities
 from .ensemble import ModelEnsemble
-from .generators import get_generator_states, set_generator_states
 from .gradients import describe_missing_gradient, has_gradient, is_gradient_refusal
 from .head import HeadRecorder
 from .inventory import ModelInventory
@@ -55,7 +54,6 @@ class ModelAdapter:
         self.model, self.output, self.kind = model, output, kind
         self.inventory, self.spec = ModelInventory(model), ModelSpec()
         self.scope: ModelScope | None = None
-        self.is_spec_assumed = self._is_assumption_pending = False
         # A plain function is given the images where and as they are.
         weights = self.inventory.tensors if isinstance(model, nn.Module) else ()
         template = next(filter(Tensor.is_floating_point, weights), images)
@@ -67,6 +65,7 @@ class ModelAdapter:
         self.has_inference_tensors = any(map(Tensor.is_inference, weights))
         self._differentiable_model: Callable[..., Any] = model
         if self.has_inference_tensors:
+            self.inventory.is_stock = self.inventory.is_builtin = False  # The scope finds the copy.
             with torch.inference_mode(False):  # Autograd can save copies of such weights.
                 self._differentiable_model = copy.deepcopy(model)
 
@@ -85,11 +84,6 @@ class ModelAdapter:
         self.spec = spec
         for module in spec.unregistered_modules:
             self.scope.prepare_module(module)
-
-    def assume_spec(self, spec: ModelSpec) -> None:
-        """For a call without a verdict: `spec` is empty, or from an earlier call."""
-        self.spec, self.is_spec_assumed = spec, True
-        self._is_assumption_pending = not spec.draws_random_numbers
 
     def describe_missing_gradient(self) -> str:
         """The error message for a gradient method on a model that has no gradient."""
@@ -131,8 +125,7 @@ class ModelAdapter:
         self.session.pass_count += x.shape[0]
         if self.scope is None:
             return call_foreign(model, x, **arguments)
-        run = partial(self.scope.run, partial(call_foreign, model, x, **arguments))
-        return self._run_on_assumption(run) if self._is_assumption_pending else run()
+        return self.scope.run(partial(call_foreign, model, x, **arguments), x.shape[0])
 
     def read_training_output(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The logits and the raw output of a pass outside the scope, in the model's own mode."""
@@ -162,23 +155,6 @@ class ModelAdapter:
             for x, kwargs in batches
         ]
         return check_labels_fit(concatenate(parts), self.spec.output.item_index, labels)
-
-    def _run_on_assumption(self, run: Callable[[], Any]) -> Any:
-        """The first pass of a call without a probe. A surprise there calls for one."""
-        is_watched = not (self.spec.output is None or self.inventory.is_stock)
-        states = get_generator_states(self.device) if is_watched else None
-        try:
-            output = run()
-        except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
-            if self.spec.output is None:  # It may accept other batch sizes.
-                raise StaleSpecError(repr(error)) from error
-            raise
-        finally:
-            if states and states != get_generator_states(self.device):
-                set_generator_states(states, self.device)
-                raise StaleSpecError("it has begun to draw random numbers")
-        self._is_assumption_pending = False
-        return output
 
     def _run_as_member(self, x: Tensor, **kwargs: Any) -> Any:
         return self(x, kwargs)
@@ -236,8 +212,12 @@ class ModelAdapter:
                 raise
             with torch.no_grad():
                 output, is_differentiable = run_copy(x), False
-        if self.scope is not None:
-            self.scope.check_state()
+        if (scope := self.scope) is not None and scope.guard is not None:
+            if scope.has_late_switch:  # Part of that pass ran in train mode.
+                scope.has_late_switch = False
+                scope.guard.find_changes(restores=True)
+                return self._calibrate(x, kwargs, is_recording)
+            scope.check_state()
         output_format = self.spec.output or self._detect_format(output, run_copy, x)
         item_index = output_format.item_index
         if is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.

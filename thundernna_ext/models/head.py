@@ -1,7 +1,7 @@
 """Converts probabilities to logits that keep the model's own decision, and a gradient."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ _SATURATION = {"sigmoid": 8, "log_sigmoid": 8, "softmax": 8, "log_softmax": 8, "
 _SATURATION |= {"tanh": 4, "erf": 2, "ndtr": 3, "hardsigmoid": 3}
 ACTIVATIONS = {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu", "relu6"}
 ACTIVATIONS |= _SATURATION.keys()
-# After these the input of a sigmoid or a softmax is still the logits, if every element is kept.
-_ORDER_PRESERVING = COPIES | {"log", "flatten", "reshape", "view", "squeeze", "unsqueeze"}
+# These move or pick elements, so they apply to the logits as they do to the probabilities.
+_SELECTIONS = COPIES | {"flatten", "reshape", "view", "squeeze", "unsqueeze", "getitem", "flip"}
+_SELECTIONS |= {"T", "t", "transpose", "permute", "narrow", "index_select", "gather", "roll"}
 _MIN_PROBABILITY = 1e-30
 
 
@@ -37,6 +38,18 @@ def _get_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else private_api.get_version(tensor)
 
 
+class _Head(NamedTuple):
+    """A sigmoid's or a softmax's output, or a selection from it, and the logits of its elements."""
+
+    logits: Tensor
+    output: Tensor
+    version: int
+    is_softmax: bool
+
+    def is_output(self, value: Any) -> bool:
+        return value is self.output and _get_version(value) == self.version
+
+
 class HeadRecorder(TorchFunctionMode):
     """Records the activations that one pass applies to tensors with a column for each class."""
 
@@ -44,37 +57,46 @@ class HeadRecorder(TorchFunctionMode):
         super().__init__()
         self._column_counts = (1, 2) if column_count <= 2 else (column_count,)
         self._activations: list[tuple[str, Tensor, Tensor]] = []  # The name, input and output.
-        self._result: tuple[Tensor, int] | None = None  # Of a last sigmoid or softmax; its version.
+        self._head: _Head | None = None
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         x: Any = args[0] if args else None
         name, is_in_place = get_operation_name(func, kwargs)
-        is_activation = name in ACTIVATIONS
+        head = self._head if self._head and self._head.is_output(x) else None
+        if head and (name in _SELECTIONS or name == "log") and not is_in_place:
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor) and result.is_floating_point():
+                logits = (
+                    head.logits
+                    if name == "log" or name in COPIES
+                    else func(head.logits, *args[1:], **kwargs)
+                )
+                self._head = _Head(logits, result, _get_version(result), head.is_softmax)
+            return result
         if name in AFFINE_LAYERS and args:  # An activation that feeds a layer is a hidden one.
             self._activations = [each for each in self._activations if each[1].shape != x.shape]
-        if not (is_activation or name == "log") or not self._has_class_columns(x):
-            return self._follow_result(name, x, func(*args, **kwargs))
+        is_head = name in ("sigmoid", "log_sigmoid", "softmax") and args and x.dim() <= 2
+        has_columns = (name in ACTIVATIONS or name == "log") and self._has_class_columns(x)
+        if not (is_head or has_columns):
+            return func(*args, **kwargs)
         source = x.clone()
         result = func(x if is_in_place else _DropNanGradient.apply(source), *args[1:], **kwargs)
-        if not is_activation:
-            return self._follow_result(name, x, result)
-        if not (
-            name == "exp" and self._activations and self._activations[-1][0].startswith("log_")
-        ):
+        undoes_log = name == "exp" and any(each[0].startswith("log_") for each in self._activations)
+        if has_columns and name != "log" and not undoes_log:
             self._activations.append((name, source, result))
-        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-        is_direct = name.endswith("sigmoid") if name != "softmax" else dim in (None, 1, 1 - x.dim())
-        self._result = (
-            (result, _get_version(result)) if is_direct and name != "hardsigmoid" else None
-        )
+        if name in ("sigmoid", "log_sigmoid", "softmax"):
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+            is_over_columns = name != "softmax" or dim in (None, 1, 1 - x.dim())
+            logits = source if is_over_columns else source.log_softmax(dim)
+            self._head = _Head(logits, result, _get_version(result), name == "softmax")
         return result
 
     def compute_logits(self, item: Tensor, scores: Tensor, is_log: bool, is_binary: bool) -> Tensor:
         """`scores` are `item`, reshaped: probabilities or, if `is_log`, their logarithms. With
         `is_binary`, each element is its own decision at 0.5; else dimension 1 holds the classes."""
-        if self._is_result(item) and not (is_binary and self._activations[-1][0] == "softmax"):
-            return self._activations[-1][1].reshape(scores.shape).to(scores)
+        if self._head and self._head.is_output(item) and not (is_binary and self._head.is_softmax):
+            return self._head.logits.reshape(scores.shape).to(scores)
         logits = scores.clamp_min(math.log(_MIN_PROBABILITY)) if is_log else _compute_log(scores)
         excess = self._compute_excess(scores, is_binary)
         # Where rounding or a tie makes the logits disagree with the model, the model decides.
@@ -121,21 +143,6 @@ class HeadRecorder(TorchFunctionMode):
     def _has_class_columns(self, x: Any) -> bool:
         is_float = isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 0
         return is_float and (x.dim() == 1 or x.shape[1] in self._column_counts)
-
-    def _is_result(self, value: Any) -> bool:
-        return (
-            self._result is not None
-            and self._result[0] is value
-            and _get_version(value) == self._result[1]
-        )
-
-    def _follow_result(self, name: str, x: Any, result: Any) -> Any:
-        is_order_preserving = name in _ORDER_PRESERVING or name == "getitem"
-        if is_order_preserving and self._is_result(x) and isinstance(result, Tensor):
-            is_permutation = name == "getitem" and result.dim() == x.dim()
-            if result.numel() == x.numel() and not is_permutation:
-                self._result = result, _get_version(result)
-        return result
 
 
 def _compute_log(probabilities: Tensor) -> Tensor:

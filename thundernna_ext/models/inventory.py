@@ -42,13 +42,14 @@ class ModelInventory:
         owner = getattr(model, "__self__", None) if isinstance(model, types.MethodType) else model
         if isinstance(owner, nn.Module):
             self.add_tree(owner)
+        functions = list(filter(callable, self.attribute_values))
         self.is_stock = (
             isinstance(model, nn.Module)
             and all(map(is_stock_type, self.module_types))
-            and all(map(_is_stock_callable, filter(callable, self.attribute_values)))
+            and all(map(_is_stock_callable, functions))
             and not self.has_hooks()
         )
-        self.is_builtin = self.is_stock and self.module_types <= _BUILTIN_LAYERS
+        self.is_builtin = self.is_stock and not functions and self.module_types <= _BUILTIN_LAYERS
 
     @property
     def tensors(self) -> list[Tensor]:

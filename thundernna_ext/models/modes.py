@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -77,51 +76,19 @@ class _Switch:
                 tensor.data.copy_(value)
 
 
-class EvalMode:
-    """One call's switches. A module in eval mode keeps the modes that its user gave its layers,
-    unless `is_forced`. The functions that undo the switches are appended to `restores`."""
-
-    def __init__(self, is_forced: bool, restores: list[Restore]) -> None:
-        self._is_forced, self._restores = is_forced, restores
-        self._pending: dict[int, nn.Module] = {}
-        self._parents: dict[int, nn.Module] = {}
-
-    def add_tree(self, tree: list[nn.Module]) -> list[int]:
-        """Finds the modules to switch before they run, and returns the ids of those that stay in
-        train mode. The root comes first in `tree`."""
-        root, modules = tree[0], tree[:1]
-        with LOCK:
-            for module in modules:
-                if module.training or id(module) in _switches:
-                    self._pending[id(module)] = module
-                elif not self._is_forced:
-                    continue
-                for child in private_api.get_children(module):
-                    if id(child) not in self._parents and child is not root:
-                        self._parents[id(child)] = module
-                        modules.append(child)
-            return [id(m) for m in tree if m.training and id(m) not in self._pending]
-
-    def switch_all(self) -> None:
-        self._switch(list(self._pending.values()))
-
-    def switch_for_call(self, module: nn.Module) -> None:
-        """Also switches what can run without a call of its own: the module's ancestors, through
-        another method, and its leaves, through `forward`."""
-        if not self._pending:
-            return
-        parent = self._parents.pop(id(module), None)
-        if parent is not None:
-            self.switch_for_call(parent)
-        if _overrides_mode_methods(type(module)):  # type: ignore[arg-type]
-            return self._switch(module.modules())
-        children = private_api.get_children(module)
-        return self._switch([module, *(c for c in children if not private_api.get_children(c))])
-
-    def _switch(self, modules: Iterable[nn.Module]) -> None:
-        modules = [module for module in modules if self._pending.pop(id(module), None) is not None]
-        with LOCK:
-            switches = {_switches[id(module)] for module in modules if id(module) in _switches}
-            remaining = [module for module in modules if id(module) not in _switches]
-            for switch in [*switches, _Switch(remaining)] if remaining else switches:
-                self._restores.append(acquire_state(switch, switch.apply))
+def switch_to_eval(tree: list[nn.Module], restores: list[Restore]) -> list[nn.Module]:
+    """Switches `tree`, whose root comes first, and appends what undoes it to `restores`. A module in
+    eval mode keeps the layers that its user put in train mode; those are returned."""
+    with LOCK:
+        modules = [module for module in tree if module.training or id(module) in _switches]
+        if not modules:
+            return []
+        kept_ids: set[int] = set()
+        for module in tree if len(modules) < len(tree) else ():  # Parents precede their children.
+            if id(module) in kept_ids or not (module.training or id(module) in _switches):
+                kept_ids.update(map(id, private_api.get_children(module)))
+        switches = {_switches[id(module)] for module in modules if id(module) in _switches}
+        remaining = [m for m in modules if id(m) not in _switches and id(m) not in kept_ids]
+        for switch in [*switches, _Switch(remaining)] if remaining else switches:
+            restores.append(acquire_state(switch, switch.apply))
+        return [module for module in modules if module.training]

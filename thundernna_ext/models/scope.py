@@ -1,9 +1,13 @@
 """The modes, flags and guards under which the caller's model runs."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import traceback
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import torch
@@ -11,12 +15,13 @@ from torch import fx, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._native import private_api
+from .attributes import AttributeSnapshot
 from .inventory import ModelInventory
-from .modes import EvalMode
+from .modes import switch_to_eval
 from .shared_state import Restore, acquire_state
-from .state import AttributeSnapshot, ModelStateError, StateGuard
+from .state import ModelStateError, StateGuard
 
-_GUARDED_PASS_COUNT = 2  # Later writes are detected at the end of the call.
+_GUARDED_PASS_COUNT = 2  # For each batch size. Later writes show in the weights' versions.
 
 
 class _ThreadState(threading.local):
@@ -35,6 +40,8 @@ def is_autocast_enabled(device: torch.device) -> bool:
 def _observe_call(module: nn.Module, _: Any) -> None:
     scope = None if torch.compiler.is_compiling() else _thread_state.scope
     if scope is not None and id(module) not in scope.called_ids:
+        if id(module) not in scope.inventory.module_ids:
+            scope.prepare_callers(module)
         scope.prepare_module(module)
 
 
@@ -55,9 +62,9 @@ def _register_optimizer_hook() -> None:
 def _raise_state_error(names: list[str]) -> NoReturn:
     raise ModelStateError(
         f"A forward pass changes the model ({', '.join(list(dict.fromkeys(names))[:3])}), so each "
-        "pass would attack a different model. Its values were restored. Put batch norm in eval "
-        "mode, call model.eval() before exporting or tracing, disable quantization observers, and "
-        "adapt only a copy of the weights inside forward."
+        "pass would attack a different model. What had been saved was restored. Call model.eval() "
+        "before exporting or tracing, disable quantization observers, and adapt only a copy of the "
+        "weights inside forward."
     )
 
 
@@ -70,19 +77,21 @@ def _disable_cudnn() -> Restore:
 class ModelScope:
     """Eval mode with gradients on and autocast off, whatever the caller's modes are. On exit, every
     mode, flag, buffer and weight is as before. A model that is not stock is followed by a forward
-    pre-hook, which acts in this thread only: a module that does not run is never touched."""
+    pre-hook, which acts in this thread only and finds the unregistered modules that run."""
 
     def __init__(
         self, inventory: ModelInventory, device: torch.device, is_training: bool, compiles: bool
     ) -> None:
-        self.inventory, self._device, self._compiles = inventory, device, compiles
+        self.inventory, self._device = inventory, device
+        self._is_training, self._compiles = is_training, compiles
         self.called_ids: set[int] = set()
-        self.training_ids: list[int] = []  # Of the modules that the caller keeps in train mode.
+        self.training_layers: list[nn.Module] = []  # Those that the caller keeps in train mode.
         self.unregistered_modules: list[nn.Module] = []
         self.attributes: AttributeSnapshot | None = None
+        self.guard: StateGuard | None = None
+        self.has_late_switch = False  # A module left train mode after its own code had begun.
         self._restores: list[Restore] = []
-        self._eval_mode = EvalMode(is_training, self._restores)
-        self._guard: StateGuard | None = None
+        self._batch_sizes: Counter[int] = Counter()
 
     def __enter__(self) -> None:
         try:
@@ -93,75 +102,85 @@ class ModelScope:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            names = self._guard.restore() if self._guard else []
+            names = self.guard.find_changes(restores=True) if self.guard else []
         finally:
             self._release()
         if names and error_type is None:
             _raise_state_error(names)
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], Any], batch_size: int) -> Any:
         """Calls `function`, which runs the model once."""
-        guard, outer_scope = self._guard, _thread_state.scope
+        guard, outer_scope = self.guard, _thread_state.scope
         _thread_state.scope = self
+        self._batch_sizes[batch_size] += 1
+        is_guarded = self._batch_sizes[batch_size] <= _GUARDED_PASS_COUNT
         try:
-            if guard is None or guard.pass_index >= _GUARDED_PASS_COUNT:
+            with guard if guard and is_guarded else nullcontext():
                 return function()
-            guard.pass_index += 1
-            with guard:
-                output = function()
         finally:
             _thread_state.scope = outer_scope
-        with private_api.disable_torch_functions():
-            guard.save_written_weights()
-        return output
+            if guard and is_guarded:
+                with private_api.disable_torch_functions():
+                    guard.finish_pass()
 
     def check_state(self) -> None:
-        if self._guard and (names := self._guard.restore()):
+        if self.guard and (names := self.guard.find_changes(restores=False)):
             _raise_state_error(names)
 
     def prepare_module(self, module: nn.Module) -> None:
         """Called before the first pass of `module`."""
-        with private_api.disable_torch_functions():
-            if id(module) not in self.inventory.module_ids:
-                self.unregistered_modules.append(module)
+        if id(module) not in self.inventory.module_ids:
+            self.unregistered_modules.append(module)
+            with private_api.disable_torch_functions():
                 self._add_modules(self.inventory.add_tree(module))
-            self._eval_mode.switch_for_call(module)
-        self.called_ids.add(id(module))
-        if isinstance(module, torch.jit.ScriptModule | fx.GraphModule):  # It calls no layer's hook.
-            for layer in module.modules():
-                self._eval_mode.switch_for_call(layer)
-                self.called_ids.add(id(layer))
+        is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
+        self.called_ids.update(map(id, module.modules() if is_opaque else [module]))
+        self._switch_training_layers(self.called_ids)
+
+    def _switch_training_layers(self, ids: Container[int]) -> None:
+        """Those with buffers would update them, and training attacks no layer in train mode."""
+        for layer in [layer for layer in self.training_layers if id(layer) in ids]:
+            if self._is_training or private_api.get_own_tensors([layer])[1]:
+                self.training_layers.remove(layer)
+                switch_to_eval([layer], self._restores)
+
+    def prepare_callers(self, callee: nn.Module | None = None) -> None:
+        """Finds the modules that were entered through a method, which calls no hook."""
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frames = takewhile(lambda frame: frame.f_code is not ModelScope.run.__code__, stack)
+        owners = [f.f_locals.get("self") for f in frames if f.f_code.co_varnames[:1] == ("self",)]
+        for owner in reversed(owners):
+            if isinstance(owner, nn.Module) and id(owner) not in self.inventory.module_ids:
+                self.has_late_switch |= owner.training and owner is not callee
+                self.prepare_module(owner)
 
     def _apply(self) -> None:
-        inventory, modules = self.inventory, self.inventory.modules
+        inventory = self.inventory
         if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
             self._enter_context(torch.inference_mode(False))  # This also enables gradients.
         if is_autocast_enabled(self._device):
             self._enter_context(torch.autocast(self._device.type, enabled=False))
         if not inventory.is_builtin:
             self._acquire("checkpoint", _bypass_reentrant_checkpoints)
+        if not inventory.is_stock:
+            self.guard = StateGuard(self.called_ids)
+            self.guard.on_training_call = self.prepare_callers
+            self._acquire("hook", partial(private_api.register_quiet_pre_hook, _observe_call))
+            _register_optimizer_hook()
+            if not self._compiles:  # Each batch size and gradient mode would compile it again.
+                self._acquire("compiler", private_api.disable_compiler)
+        if inventory.modules:
+            self._add_modules(inventory.modules)
+            self.prepare_module(inventory.modules[0])
         if inventory.is_stock:
-            self._add_modules(modules)
-            self._eval_mode.switch_all()
-            self.called_ids = inventory.module_ids
-            if self.training_ids:
-                self._guard = StateGuard(self.called_ids)
-                self._guard.add_modules(modules)
-            return
-        self._guard = StateGuard(self.called_ids)
-        self._acquire("hook", partial(private_api.register_quiet_pre_hook, _observe_call))
-        _register_optimizer_hook()
-        if not self._compiles:  # Each batch size and gradient mode would compile the model again.
-            self._acquire("compiler", private_api.disable_compiler)
-        if modules:
-            self._add_modules(modules)
-            self.prepare_module(modules[0])
+            self._switch_training_layers(inventory.module_ids)
 
     def _add_modules(self, modules: list[nn.Module]) -> None:
-        self.training_ids += self._eval_mode.add_tree(modules)
-        for recorder in (self._guard, self.attributes):
-            if recorder is not None:
-                recorder.add_modules(modules)
+        self.training_layers += switch_to_eval(modules, self._restores)
+        if self.guard is not None:
+            self.guard.add_modules(modules)
+        if self.attributes is not None:
+            self.attributes.add_owners(modules)
         if self._device.type == "cuda" and self.inventory.has_module_type(nn.RNNBase):
             self._acquire("cudnn", _disable_cudnn)  # It has no backward pass in eval mode.
         if self.inventory.has_module_type(nn.parallel.DistributedDataParallel):
@@ -177,7 +196,7 @@ class ModelScope:
         self._restores.append(acquire_state(key, apply))
 
     def _release(self) -> None:
-        self._guard = self.attributes = None
+        self.guard = self.attributes = None
         try:
             while self._restores:
                 self._restores.pop()()

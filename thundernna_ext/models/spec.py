@@ -33,7 +33,8 @@ class ModelSpec:
     is_differentiable: bool | None = None  # None until a pass has run with gradients.
     is_independent: bool = False  # A sample's output does not depend on the rest of its batch.
     is_randomized: bool = False
-    draws_random_numbers: bool = False  # From a global generator, whether or not they matter.
+    may_have_state: bool = False  # Its output varies, though no global generator advances.
+    training_layers: tuple[str, ...] = ()  # The types of those that the caller keeps in train mode.
     min_batch_size: int = 1
     obstacles: frozenset[Obstacle] = frozenset()
     unregistered_modules: tuple[nn.Module, ...] = ()
@@ -50,6 +51,10 @@ class ModelSpec:
             for is_flat in (True, False)
         )
         notes = ["The model is randomized."] if self.is_randomized else []
+        if self.is_randomized and self.training_layers:
+            notes.append(f"It has layers in train mode ({', '.join(self.training_layers)}).")
+        if self.may_have_state:
+            notes.append("If instead it keeps state between passes, reset that in every pass.")
         if flat:
             notes.append(f"The model has operations whose gradient is zero ({flat}).")
         if self.is_differentiable is False:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.batch import concatenate, move_to_device
 from ..core.codec import InputCodec, validate_images
-from ..core.errors import StaleSpecError, logger
+from ..core.errors import logger
 from ..core.model_kwargs import ModelKwargs
 from ..core.options import AttackOptions
 from ..core.state import Samples
@@ -24,13 +24,12 @@ from .diagnosis import Diagnosis, warn_caller
 from .inputs import BatchArguments, ValidatedInputs, validate_inputs
 from .kernel_check import check_kernels
 from .outcome import Outcome
-from .probing import assume_spec, probe_spec, store_spec, validate_output_item
+from .probing import MAX_SAMPLE_COUNT, is_brief, probe_spec, reuse_spec, validate_output_item
 from .single_method import verify_outcome_
 from .strategies import Strategy, get_strategy
 from .verification import Verifier
 
 DEFAULT_EOT_SAMPLES = 20
-_MAX_REPEAT_COUNT = 10  # Repeated passes miss a fair coin in the model once in 2000 calls.
 # When samples finish at different times, this many input elements wait behind the slots.
 _POOL_ELEMENT_COUNT = {"cpu": 2**23, "cuda": 2**28}
 
@@ -54,7 +53,7 @@ def open_context(
     strategy: Strategy,
     has_verdicts: bool = True,
     is_training: bool = False,
-    may_assume_spec: bool = False,
+    requires_probe: bool = True,
 ) -> Iterator[tuple[AttackContext, ValidatedInputs]]:
     """Validates the call, tests the model and selects an engine. Inside, it is in eval mode."""
     validate_images(images, options)
@@ -73,17 +72,13 @@ def open_context(
         inputs = validate_inputs(images, arguments, codec, objective, strategy.requires_eps)
         samples = inputs.samples
         pass_count = len(images) * strategy.estimate_passes(options) if inputs.max_eps else 0
-        entry = assume_spec(adapter, codec, samples, pass_count) if may_assume_spec else None
-        if len(images) and not adapter.is_spec_assumed:
-            adapts = strategy.adapts_to_defenses
-            repeat_count = (
-                _MAX_REPEAT_COUNT if adapts else min(1 + pass_count // 100, _MAX_REPEAT_COUNT)
+        entry, adapts = None, strategy.adapts_to_defenses
+        if len(images) and requires_probe:
+            probe_spec(
+                adapter, codec, samples, MAX_SAMPLE_COUNT if adapts else pass_count // 20, adapts
             )
-            probe_spec(adapter, codec, samples, 0 if is_training else repeat_count, adapts)
-            if entry is not None and not adapter.spec.unregistered_modules:
-                store_spec(adapter, codec, samples, entry)
-            else:  # The fingerprint must include the modules that the probe has found.
-                entry = None
+        elif len(images) and not is_brief(adapter, codec, samples, pass_count):
+            entry = reuse_spec(adapter, codec, samples)
         engines = EngineSelector(adapter, codec, samples)
         if pass_count and options.engine != "eager" and adapter.spec.output is not None:
             if strategy.requires_autograd:
@@ -142,18 +137,20 @@ def run_attack(
     strategy = strategy or get_strategy(options)
     # Early stopping and restarts rest on verdicts too.
     is_verified = has_verdicts or strategy.has_survivor_stages(options)
-    open_call = partial(
-        open_context, model, options, images, arguments, strategy, is_verified, is_training
-    )
-    try:
-        with open_call(may_assume_spec=not is_verified) as (context, inputs):
-            result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
-    except StaleSpecError as error:
-        logger.info("Probing the model, since %s", error)
-        result = None
-    if result is None:
-        with open_call(may_assume_spec=False) as (context, inputs):
-            result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
+    for requires_probe in (is_verified, True):
+        flags = is_verified, is_training, requires_probe
+        with open_context(model, options, images, arguments, strategy, *flags) as (context, inputs):
+            # A call that skipped the probe needs it if its first pass fails or writes a weight.
+            has_probe, scope = requires_probe or context.spec.output, context.engines.adapter.scope
+            try:
+                result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
+            except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
+                if has_probe or context.spec.output:
+                    raise
+                logger.info("The model's first pass failed; probing it: %s", error)
+            else:
+                if has_probe or not (scope and scope.guard and scope.guard.originals):
+                    break
     if result.outcome is not None and not isinstance(model, ModelSession):
         session = context.engines.adapter.session
         result.outcome.forward_passes = session.report_passes(result.outcome.forward_passes)
@@ -214,7 +211,7 @@ def compute_clean_output(
         samples.sample_index = torch.arange(len(images), device=adapter.device)
         if len(images):
             is_shared = isinstance(model, ModelSession)  # Later attacks use this spec.
-            probe_spec(adapter, codec, samples, _MAX_REPEAT_COUNT * is_shared, is_shared)
+            probe_spec(adapter, codec, samples, MAX_SAMPLE_COUNT * is_shared, is_shared)
         engines = EngineSelector(adapter, codec, samples)
         output = Verifier(engines, objective, {}).compute_clean_output(samples)
         if labels is not None:

@@ -173,7 +173,6 @@ class GraphExecutor(Executor):
         except UnsupportedError as error:
             logger.info("The model's CUDA graphs are stale: %s", error)
             self.cache.clear()
-            engines.entry.specs.clear()
             raise StaleGraphError from error
         compared.add(id(capture))
 

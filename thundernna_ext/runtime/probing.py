@@ -1,6 +1,8 @@
 """Gives a call its `ModelSpec`: from a probe wherever a verdict can depend on it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +13,11 @@ from ..core.objectives.classification import get_classes
 from ..core.options import AttackOptions
 from ..core.state import Samples
 from ..engines.cache import ModelCacheEntry, get_cache_entry
-from ..models import ModelAdapter, ModelSpec, probe_model
+from ..models import ModelAdapter, ModelProbe
 
 # A CPU call of fewer passes than this, on a model with more weights, cannot repay any set-up.
 _MIN_PASS_COUNT, _MAX_WEIGHT_COUNT = 4, 1_000_000
+_MIN_SAMPLE_COUNT, MAX_SAMPLE_COUNT = 2, 8  # A probe of a model that is not stock tests this many.
 # Validate the labels on the first samples only, unless most of those are misclassified.
 _LABEL_SAMPLE_COUNTS = (4, 32)
 
@@ -26,48 +29,68 @@ def load_inputs(codec: InputCodec, samples: Samples, rows: slice) -> tuple[Tenso
     return codec.stored_to_model_input(images.to(codec.device).contiguous()), kwargs
 
 
-def assume_spec(
-    adapter: ModelAdapter, codec: InputCodec, samples: Samples, pass_count: int
+def is_brief(adapter: ModelAdapter, codec: InputCodec, samples: Samples, pass_count: int) -> bool:
+    """Whether a call without a verdict neither splits its batch nor rewrites the model. It then
+    needs no probe, and its own first pass shows how to read the output."""
+    inventory, options = adapter.inventory, codec.options
+    if pass_count >= _MIN_PASS_COUNT or codec.device.type != "cpu" or samples.model_kwargs:
+        return False
+    is_whole = len(samples) <= (options.batch_size or len(samples))
+    is_chain = (
+        inventory.is_builtin and sum(map(Tensor.numel, inventory.parameters)) <= _MAX_WEIGHT_COUNT
+    )
+    return is_whole and options.engine in ("auto", "eager") and not is_chain
+
+
+def reuse_spec(
+    adapter: ModelAdapter, codec: InputCodec, samples: Samples
 ) -> ModelCacheEntry | None:
-    """For a call without a verdict: reuses an earlier call's spec, and returns the cache entry that
-    held it. A brief call needs none, since it neither splits its batch nor rewrites the model."""
-    inventory, options, kwargs = adapter.inventory, codec.options, samples.model_kwargs
-    if kwargs is not None:
+    """For a call without a verdict: takes an earlier call's spec, or else probes and stores one.
+    A model that is not stock must first confirm it on one pass. Returns the cache entry."""
+    inventory, key = adapter.inventory, _get_key(adapter, codec, len(samples) > 1)
+    if samples.model_kwargs is not None or adapter.has_inference_tensors:
+        probe_spec(adapter, codec, samples, _MIN_SAMPLE_COUNT, False)
         return None
-    is_brief = codec.device.type == "cpu" and pass_count < _MIN_PASS_COUNT
-    if is_brief and options.engine in ("auto", "eager"):
-        is_small = sum(map(Tensor.numel, inventory.parameters)) <= _MAX_WEIGHT_COUNT
-        if not (inventory.is_builtin and is_small):
-            adapter.assume_spec(ModelSpec())
-            return None
-    if adapter.has_inference_tensors or not inventory.modules:
-        return None
-    entry = get_cache_entry(adapter)
-    spec = entry.specs.get(_get_key(adapter, codec, len(samples) > 1))
-    if spec and (inventory.is_stock or not inventory.has_hooks()):
-        adapter.assume_spec(spec)
+    probe = None if inventory.is_stock else ModelProbe(adapter)
+    if probe is not None:
+        probe.try_pass(load_inputs(codec, samples, slice(1)), records=True)
+    entry, observed = get_cache_entry(adapter), adapter.spec
+    spec = entry.specs.get(key)
+    if spec and (probe is None or (probe.draws == [False] and observed.output == spec.output)):
+        adapter.spec = (
+            spec if probe is None else replace(spec, is_differentiable=observed.is_differentiable)
+        )
+        return entry
+    if probe is not None:
+        probe.attributes.restore()
+    probe_spec(adapter, codec, samples, _MIN_SAMPLE_COUNT, False)
+    if not adapter.spec.is_randomized:
+        entry.specs[key] = replace(adapter.spec, unregistered_modules=())
     return entry
 
 
 def probe_spec(
-    adapter: ModelAdapter, codec: InputCodec, samples: Samples, repeat_count: int, adapts: bool
+    adapter: ModelAdapter, codec: InputCodec, samples: Samples, sample_count: int, adapts: bool
 ) -> None:
-    """Probes once for each session and input shape. `adapts` also finds the model's defenses."""
-    specs, is_batch = adapter.session.specs, len(samples) > 1
-    key = _get_key(adapter, codec, is_batch)
+    """Probes once for each session and input shape, on one sample if the model is stock and else on
+    up to `sample_count`. `adapts` also finds the model's defenses."""
+    specs, count = adapter.session.specs, len(samples)
+    key = _get_key(adapter, codec, count > 1)
     if spec := specs.get(_get_key(adapter, codec, True)) or specs.get(key):
-        return adapter.adopt_spec(spec)
+        adapter.adopt_spec(spec)
+        return
     max_size = codec.options.batch_size or 2**62
-    own_size = min(adapter.session.batch_size or len(samples), max_size)
-    specs[key] = probe_model(
-        adapter,
-        lambda count: load_inputs(codec, samples, slice(count)),
-        own_size,
-        max_size if is_batch else 1,
-        repeat_count,
-        adapts,
+    own_rows = slice(min(adapter.session.batch_size or count, max_size))
+    ModelProbe(adapter, adapts).run(
+        load_inputs(codec, samples, slice(None, None, -(-count // MAX_SAMPLE_COUNT))),
+        partial(load_inputs, codec, samples, own_rows),
+        max_size if count > 1 else 1,
+        1
+        if adapter.inventory.is_stock
+        else min(max(sample_count, _MIN_SAMPLE_COUNT), MAX_SAMPLE_COUNT),
     )
-    return _validate_problem_type(adapter, codec.options)
+    specs[key] = adapter.spec
+    _validate_problem_type(adapter, codec.options)
 
 
 def _validate_problem_type(adapter: ModelAdapter, options: AttackOptions) -> None:
@@ -84,12 +107,6 @@ def _validate_problem_type(adapter: ModelAdapter, options: AttackOptions) -> Non
                 f"The model's configuration has problem_type={problem_type!r}. From Python, pass "
                 'task="multilabel" or task="custom"; if it has one class a sample, output="logits"'
             )
-
-
-def store_spec(adapter: ModelAdapter, codec: InputCodec, samples: Samples, entry: Any) -> None:
-    inventory = adapter.inventory
-    if not adapter.spec.is_randomized and (inventory.is_stock or not inventory.has_hooks()):
-        entry.specs[_get_key(adapter, codec, len(samples) > 1)] = adapter.spec
 
 
 def validate_output_item(

@@ -45,6 +45,11 @@ class MinPerturbationStrategy(Strategy):
         return options
 
     def run(self, context: AttackContext, samples: Samples, has_verdicts: bool) -> Outcome:
+        if not context.spec.is_independent and len(samples) > 1:
+            raise ValueError(
+                "A sample's output depends on the rest of its batch, so it has no smallest "
+                "perturbation of its own: pass batch_size=1, or evaluate at fixed budgets"
+            )
         search = _Search(context, samples)
         if len(index := find_indices(~search.outcome.success)):
             is_trusted = search.descend_to_nearest_targets(index)
