@@ -21,7 +21,8 @@ def _map_arguments(function: Callable[[Path, Any], Any], value: Any, path: Path 
     in which nothing is replaced stays the caller's own object."""
     if path and (replacement := function(path, value)) is not value:
         return replacement
-    if not isinstance(value, Mapping | list | tuple):
+    is_nested = isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, str}
+    if not (is_nested or isinstance(value, Mapping)):
         return value
     items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
     mapped = {key: _map_arguments(function, item, (*path, key)) for key, item in items.items()}

@@ -77,8 +77,8 @@ class _Switch:
 
 
 def switch_to_eval(tree: list[nn.Module], restores: list[Restore]) -> list[nn.Module]:
-    """Switches `tree`, whose root comes first, and appends what undoes it to `restores`. A module in
-    eval mode keeps the layers that its user put in train mode; those are returned."""
+    """Switches `tree`, whose root comes first, and appends what undoes it to `restores`. A module
+    in eval mode keeps the layers that its user put in train mode; those are returned."""
     with LOCK:
         modules = [module for module in tree if module.training or id(module) in _switches]
         if not modules:

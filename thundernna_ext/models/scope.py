@@ -148,9 +148,10 @@ class ModelScope:
         """Finds the modules that were entered through a method, which calls no hook."""
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         frames = takewhile(lambda frame: frame.f_code is not ModelScope.run.__code__, stack)
-        owners = [f.f_locals.get("self") for f in frames if f.f_code.co_varnames[:1] == ("self",)]
-        for owner in reversed(owners):
-            if isinstance(owner, nn.Module) and id(owner) not in self.inventory.module_ids:
+        for frame in reversed([frame for frame in frames if frame.f_code.co_argcount]):
+            owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
+            is_method = isinstance(owner, nn.Module) and hasattr(type(owner), frame.f_code.co_name)
+            if is_method and id(owner) not in self.inventory.module_ids:
                 self.has_late_switch |= owner.training and owner is not callee
                 self.prepare_module(owner)
 
