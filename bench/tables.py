@@ -64,6 +64,11 @@ TABLES = {
     "peak_memory": define_pair_columns("peak_megabytes", "Peak MB", "torchattacks", "torchattacks"),
     "first_call": PGD_SPEED,
     "call_overhead": {"Whole attack": "whole.seconds", "Overhead %": "overhead.percent"},
+    "probe_overhead": {
+        "Evaluation": "whole.seconds",
+        "Probe": "probe.seconds",
+        "Probe %": "probe.percent",
+    },
     "interfaces": {**PGD_SPEED, "First call, ours": "ours.first_seconds"},
     "features": {
         "First call": "ours.first_seconds",

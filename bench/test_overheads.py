@@ -11,8 +11,9 @@ import torch
 
 import thundernna_ext
 from bench import checks
-from bench.timing import time_interleaved
+from bench.timing import time_call, time_interleaved
 from bench.workloads import load_workload
+from thundernna_ext.models import ModelProbe
 
 FIRST_CALL_SCRIPT = """
 import json, sys, torch, thundernna_ext, torchattacks
@@ -51,7 +52,7 @@ def test_first_call(data_dir, device, scale_count, record, network, batch_size):
 
 
 class IdleModel(torch.nn.Module):
-    """Holds a model's layers, so that the attack inspects them, but does almost no arithmetic."""
+    """Holds a model's layers, so that the attack lists them, but does almost no arithmetic."""
 
     def __init__(self, model):
         super().__init__()
@@ -62,7 +63,7 @@ class IdleModel(torch.nn.Module):
 
 
 def test_call_overhead(device, seconds, record):
-    """Validation, inspection and conversions, as a share of one step on one ResNet-18 image."""
+    """Validation and conversions, as a share of one step on one ResNet-18 image."""
     workload, eps = load_workload("resnet18", 1, device), 4 / 255
     batch, idle_model = (workload.images, workload.labels), IdleModel(workload.model).eval()
     options = {"eps": eps, **workload.normalization}
@@ -78,3 +79,22 @@ def test_call_overhead(device, seconds, record):
     for adversarial in results.values():
         checks.assert_within_budget(adversarial, workload.images, eps)
         assert checks.compute_distances(adversarial, workload.images).item() > 0.99 * eps
+
+
+@pytest.mark.parametrize("eps", [1 / 255, 4 / 255])
+def test_probe_overhead(device, scale_count, record, monkeypatch, eps):
+    """The probe, as a share of a first evaluation of ResNet-18."""
+    workload, run = load_workload("resnet18", scale_count(100), device), ModelProbe.run
+    probe_seconds = []
+
+    def run_timed(*arguments):
+        probe_seconds.append(time_call(lambda: run(*arguments), device)[1])
+
+    monkeypatch.setattr(ModelProbe, "run", run_timed)
+    loader, options = [(workload.images, workload.labels)], workload.normalization
+    evaluation, seconds = time_call(
+        lambda: thundernna_ext.evaluate(workload.model, loader, budgets=eps, **options), device
+    )
+    probe = {"seconds": sum(probe_seconds), "percent": 100 * sum(probe_seconds) / seconds}
+    record({**workload.case, "eps": eps}, {"whole": {"seconds": seconds}, "probe": probe})
+    assert len(probe_seconds) == 1 and evaluation.robust[eps] <= 0.1 * evaluation.correct

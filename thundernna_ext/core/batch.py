@@ -33,11 +33,14 @@ class TensorBatch:
 
 
 def select_rows(nest: Any, index: Tensor | slice) -> Any:
-    if isinstance(index, slice):
-        return pytree.tree_map_only(Tensor, lambda tensor: tensor[index], nest)
-    return pytree.tree_map_only(
-        Tensor, lambda tensor: tensor.index_select(0, index.to(tensor.device)), nest
-    )
+    def select(tensor: Tensor) -> Tensor:
+        return (
+            tensor[index]
+            if isinstance(index, slice)
+            else tensor.index_select(0, index.to(tensor.device))
+        )
+
+    return select(nest) if isinstance(nest, Tensor) else pytree.tree_map_only(Tensor, select, nest)
 
 
 def concatenate[T](parts: Sequence[T]) -> T:

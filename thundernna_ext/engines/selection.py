@@ -68,12 +68,13 @@ class EngineSelector:
             return self.report_fallback(requested, self.precision, reason)
         options, codec = self.options, self.codec
         self.entry = entry = entry or get_cache_entry(adapter)
-        backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        signature = (
+        signature: tuple[Any, ...] = (
             *(codec.sample_shape, codec.dtype, options.mean, options.std, codec.scale is None),
             *(options.task, adapter.spec.output, self.samples.model_kwargs is None),
-            *(backend.fp32_precision for backend in backends if codec.device.type == "cuda"),
         )
+        if codec.device.type == "cuda":
+            backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+            signature += tuple(backend.fp32_precision for backend in backends)
         self._candidates = [
             EngineRequest(
                 adapter, codec, self.samples, entry, signature, pass_count, name, self.precision

@@ -74,8 +74,6 @@ class ModelProbe:
         is_independent = not is_own_batch and self._matches_alone(batch, first, sample_count)
         repeats = (self._is_close(self._observe_pass(batch), first) for _ in range(_TRIAL_COUNT))
         is_repeatable = is_independent or all(repeats)
-        # Some library models draw for LayerDrop in eval mode too, and discard the number.
-        draws = all(self.draws) and not adapter.inventory.is_stock
         if not is_repeatable:
             self._refuse_state(batch)
             is_independent = not is_own_batch and not self._has_cross_gradient(batch)
@@ -83,8 +81,8 @@ class ModelProbe:
         adapter.spec = replace(
             adapter.spec,
             is_independent=is_independent,
-            is_randomized=draws or not is_repeatable,
-            may_have_state=not is_repeatable and not any(self.draws),
+            is_randomized=all(self.draws) or not is_repeatable,
+            may_have_state=not (is_repeatable or any(self.draws) or adapter.inventory.is_stock),
             min_batch_size=adapter.spec.min_batch_size if is_independent else 1,
             obstacles=frozenset(self.obstacles),
             training_layers=tuple(
@@ -95,7 +93,7 @@ class ModelProbe:
 
     def try_pass(self, batch: Batch, records: bool = False, adapter: Any = None) -> Any:
         """The logits, or the exception with which the model refuses such a batch."""
-        states, x = get_generator_states(self.adapter.device), batch[0].detach()
+        states, x = self._get_generator_states(), batch[0].detach()
         self.scope.attributes = self.attributes
         try:
             with torch.set_grad_enabled(records):
@@ -107,9 +105,13 @@ class ModelProbe:
                 raise
             output = error.with_traceback(None)
         else:
-            self.draws.append(states != get_generator_states(self.adapter.device))
+            self.draws.append(states != self._get_generator_states())
         self.scope.attributes = None
         return output
+
+    def _get_generator_states(self) -> Any:
+        """A stock model's draws do not count: some draw for LayerDrop, and discard the number."""
+        return self.adapter.inventory.is_stock or get_generator_states(self.adapter.device)
 
     def _is_close(self, actual: Any, expected: Any) -> bool:
         return _compute_difference(actual, expected) <= self.tolerance

@@ -52,7 +52,8 @@ class Stage:
         self.objective = objective = context.verifier.objective
         if (loss := method_type.own_loss or options.loss) != objective.loss:
             self.objective = options.objective_type(loss, objective.targeted, objective.criterion)
-        self.samples = replace(self.samples, clean_output=None)  # No slot needs it.
+        if self.samples.clean_output is not None:  # No slot needs it.
+            self.samples = replace(self.samples, clean_output=None)
         self.parts: list[Outcome] = []
         self.finished_indices: list[np.ndarray] = []
         self.waiting = deque([np.arange(len(self.samples))])
