@@ -130,7 +130,7 @@ def _add_runtime_options(parser: ArgumentParser) -> None:
 def _add_attack_options(parser: ArgumentParser, method: str | None) -> None:
     add = parser.add_argument_group("attack").add_argument
     add("--method", default=method, help=f"{METHODS}; default: {method or 'cascade'}")
-    add("--norm", choices=("linf", "l2", "l1"), default="linf")
+    add("--norm", default="linf", help="linf (the default), l2 or l1")
     add("--loss", choices=("ce", "margin", "dlr"))
     add("--steps", type=parse_count)
     add("--step-size", type=parse_budget)

@@ -6,7 +6,6 @@ from thundernna_ext import Attack
 
 from ..job import ATTACK_OPTIONS, MIN_PERTURBATION, Job
 
-NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 # Suites of several attacks, which are strong enough to estimate robust accuracy.
 SUITES = {
     "cascade": "the default cascade",

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation import Verdict
 from thundernna_ext.evaluation.budgets import format_budget
 
@@ -33,7 +34,11 @@ class Axes:
         self.is_continuous = bool(distances)
         if distances:
             budgets = [each.values[np.isfinite(each.values)].max(initial=0) for each in distances]
-        in_levels = norm == "linf" if distances else any("/" in format_budget(e) for e in budgets)
+        in_levels = (
+            THREAT_MODELS[norm].is_elementwise
+            if distances
+            else any("/" in format_budget(e) for e in budgets)
+        )
         unit = 255 if in_levels else 1
         self.x_ticks = {  # The text of each tick, by budget.
             tick / unit: f"{tick:g}" + ("/255" if tick and in_levels else "")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation import Verdict
 
 
@@ -29,7 +30,7 @@ class Distances:
 
 def choose_budgets(distances: np.ndarray, norm: str) -> list[float]:
     """Return up to six round budgets, each twice the last, that span most of the distances."""
-    unit = 255 if norm == "linf" else 1
+    unit = 255 if THREAT_MODELS[norm].is_elementwise else 1
     found = distances[np.isfinite(distances) & (distances > 0)] * unit
     largest = 2.0 ** math.ceil(math.log2(np.quantile(found, 0.9))) if len(found) else 8.0
     return sorted({min(largest / 2**k / unit, 1.0 if unit > 1 else math.inf) for k in range(6)})

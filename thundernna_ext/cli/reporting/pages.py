@@ -10,7 +10,6 @@ from thundernna_ext.evaluation.budgets import format_budget
 
 from ..gate import describe_check
 from . import wording
-from .attacks import NORM_NAMES
 from .charts import Axes
 from .examples import EXAMPLE_COUNT
 from .results import Results
@@ -30,7 +29,7 @@ ENVIRONMENT.filters.update(
     budget=format_budget,
     distance=wording.format_distance,
     percent=wording.format_percent,
-    norm_name=NORM_NAMES.get,
+    norm_name=lambda norm: norm.capitalize().replace("inf", "∞"),
     describe_check=describe_check,
     describe_target=wording.describe_target,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation.budgets import format_budget
 
 
@@ -13,7 +14,7 @@ def format_percent(value: float | Sequence[float]) -> str:
 
 
 def format_distance(distance: float, norm: str) -> str:
-    return f"{distance * 255:.3g}/255" if norm == "linf" else f"{distance:.3g}"
+    return f"{distance * 255:.3g}/255" if THREAT_MODELS[norm].is_elementwise else f"{distance:.3g}"
 
 
 def create_headline(summary: dict[str, Any]) -> str:
