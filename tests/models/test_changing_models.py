@@ -186,12 +186,12 @@ UPDATES = {
 
 @each_interface
 @pytest.mark.parametrize("name", UPDATES)
-@pytest.mark.parametrize("count", [1, 8])
-def test_weights_that_a_pass_changes_are_restored_and_named(call, name, count):
+@pytest.mark.parametrize("count, is_registered", [(1, True), (8, True), (8, False)])
+def test_weights_that_a_pass_changes_are_restored_and_named(call, name, count, is_registered):
     inner, images, labels = create_linear_case(count)
     model, state = AdaptingModel(inner, UPDATES[name]), get_state(inner)
     with pytest.raises(ValueError, match=r"Linear\.weight"):
-        call(model, images, labels, eps=EPS)
+        call(model if is_registered else lambda x: model(x), images, labels, eps=EPS)
     assert get_state(inner) == state and inner[1].weight.grad is None and not model.optimizer.state
 
 
@@ -208,9 +208,45 @@ def test_optimizer_step_in_a_late_pass_is_refused():
 def test_weight_constraint_is_accepted(call):
     inner, images, labels = create_linear_case()
     model = WrappedModel(inner, lambda x: (inner[1].weight.data.clamp_(-1, 1), x)[1])
-    state = get_state(inner)
+    expected = inner[1].weight.clamp(-1, 1)
     call(model, images, labels, eps=EPS)
-    assert (get_state(inner) == state) != (call.__name__ == "call_adversarial_loss")
+    assert torch.equal(inner[1].weight, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_weight_that_changes_only_by_rounding_is_accepted(seed):
+    torch.manual_seed(seed)
+    inner, images, _ = create_linear_case()
+    layer = inner[1]
+    layer.reset_parameters()
+    handle = layer.register_forward_pre_hook(
+        lambda *_: setattr(layer.weight, "data", nn.functional.normalize(layer.weight.data))
+    )
+    labels = copy.deepcopy(inner)(images).argmax(1)
+    counts = count_by_evaluation(inner, images, labels)
+    handle.remove()
+    assert counts == count_exactly(inner, images, labels)
+
+
+class LazyMerge(nn.Module):
+    def __init__(self, model, sigma):
+        super().__init__()
+        self.model, self.sigma, self.is_merged = model, sigma, False
+
+    def forward(self, x):
+        if not self.is_merged:
+            self.model[1].weight.data += 1
+            self.is_merged = True
+        return self.model(x + self.sigma * torch.randn_like(x) if self.sigma else x)
+
+
+@each_interface
+@pytest.mark.parametrize("sigma", [0, 0.01])
+def test_weight_that_is_written_once_stays_consistent_with_its_flag(call, sigma):
+    inner, images, labels = create_linear_case(4)
+    model, expected = LazyMerge(inner, sigma), inner[1].weight + 1
+    call(model, images, labels, eps=EPS, method="pgd", steps=4)
+    assert model.is_merged and torch.equal(inner[1].weight, expected)
 
 
 def test_update_on_large_batches_only_is_restored_and_named():

@@ -35,6 +35,11 @@ def get_view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is a wrapper of `vmap` or `jvp`, which has no storage."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def disable_compiler() -> Callable[[], Any]:
     """Makes compiled models run their own Python. Returns the function that undoes it."""
     if "torch._dynamo" not in sys.modules:  # Nothing is compiled, and the import takes seconds.

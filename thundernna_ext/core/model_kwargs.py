@@ -51,7 +51,8 @@ class KwargsSource:
         def collect_path(path: Path, value: Any) -> Any:
             is_sequence = isinstance(value, list | tuple)
             shape = (len(value),) if is_sequence else getattr(value, "shape", ())
-            is_sliceable = is_sequence or isinstance(value, Tensor | np.ndarray)
+            is_strided = isinstance(value, Tensor) and value.layout == torch.strided
+            is_sliceable = is_sequence or is_strided or isinstance(value, np.ndarray)
             if not is_sliceable or shape[:1] != (self.sample_count,):
                 return value
             paths.append(path)

@@ -76,7 +76,8 @@ def create_reference_engine(adapter: ModelAdapter, codec: InputCodec) -> Autogra
 
     def run_model(x: Tensor, model_kwargs: Kwargs) -> Any:
         model_input = codec.to_model_input(x)
-        return adapter(model_input, model_kwargs, may_overwrite=model_input is not x)
+        may_overwrite = model_input is not x and adapter.inventory.is_stock
+        return adapter(model_input, model_kwargs, may_overwrite=may_overwrite)
 
     return AutogradEngine(run_model, adapter.describe_missing_gradient)
 
@@ -104,7 +105,9 @@ def _create_traced(request: EngineRequest) -> Engine:
     require(codec.device.type == "cpu" and is_small, "it takes small models on the CPU")
     x = codec.decode(request.samples.images[[0, -1]].cpu()).contiguous()
     return trace_chain(
-        lambda x: adapter.run_model(codec.to_model_input(x)), x, not adapter.is_plain
+        lambda x: adapter.run_model(codec.to_model_input(x), may_overwrite=True),
+        x,
+        not adapter.is_plain,
     )
 
 

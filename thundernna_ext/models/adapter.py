@@ -103,7 +103,6 @@ class ModelAdapter:
         return self.wrap_model(partial(SurrogateModel, inventory=self.inventory), None)
 
     def __call__(self, x: Tensor, kwargs: Kwargs = None, *, may_overwrite: bool = False) -> Any:
-        """A model may write to its input, so it gets a copy of `x` unless `may_overwrite`."""
         spec, (min_size, max_size) = self.spec, self.inventory.batch_size_limits
         size = min(max(x.shape[0], min_size, spec.min_batch_size), max_size)
         if size != x.shape[0] > 0:
@@ -114,18 +113,21 @@ class ModelAdapter:
         if spec.is_differentiable is False and (x.requires_grad or torch.is_grad_enabled()):
             with torch.no_grad():  # Tensor.numpy() refuses a tensor that requires gradients.
                 return self(x.detach(), kwargs, may_overwrite=may_overwrite)
-        if not may_overwrite or x.dtype != self.dtype:
-            x = x.to(self.dtype, copy=True)
-        return self._read_logits(partial(self.run_model, x, kwargs), x)[0]
+        return self._read_logits(partial(self.run_model, x, kwargs, may_overwrite), x)[0]
 
-    def run_model(self, x: Tensor, kwargs: Kwargs = None) -> Any:
-        """The raw output of one pass, which may overwrite `x`."""
+    def run_model(self, x: Tensor, kwargs: Kwargs = None, may_overwrite: bool = False) -> Any:
+        """The raw output. A model may write to its input, so it gets a copy of `x` unless
+        `may_overwrite`. A verdict needs the copy if the model is not stock: its pass may repeat."""
         model = self._differentiable_model if torch.is_grad_enabled() else self.model
         arguments = kwargs.to_dict(x.device) if isinstance(kwargs, ModelKwargs) else kwargs or {}
-        self.session.pass_count += x.shape[0]
-        if self.scope is None:
-            return call_foreign(model, x, **arguments)
-        return self.scope.run(partial(call_foreign, model, x, **arguments), x.shape[0])
+        needs_copy = not may_overwrite or x.dtype != self.dtype
+
+        def run_pass() -> Any:
+            self.session.pass_count += x.shape[0]
+            inputs = x.to(self.dtype, copy=True) if needs_copy else x
+            return call_foreign(model, inputs, **arguments)
+
+        return run_pass() if self.scope is None else self.scope.run(run_pass, x.shape[0])
 
     def read_training_output(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The logits and the raw output of a pass outside the scope, in the model's own mode."""
@@ -141,7 +143,7 @@ class ModelAdapter:
         assert self.spec.output is not None
 
         def read_candidates(x: Tensor, kwargs: Kwargs) -> dict[int, Tensor]:
-            items = self._transform(self.run_model(x.to(self.dtype, copy=True), kwargs), x)
+            items = self._transform(self.run_model(x, kwargs), x)
             indices = find_candidates(items, self.kind, len(x))
             return {
                 index: outputs.reshape_scores(items[index], self.kind, len(x)) for index in indices
@@ -198,26 +200,22 @@ class ModelAdapter:
         """A pass that also learns how to read the output, and whether it has a gradient."""
 
         def run_copy(inputs: Tensor) -> Any:
-            return self._transform(
-                self.run_model(inputs.detach().to(self.dtype, copy=True), kwargs), x
-            )
+            return self._transform(self.run_model(inputs.detach(), kwargs), x)
 
         model_input = x.to(self.dtype, copy=True)
         is_differentiable: bool | None = is_recording or None
         entry = model_input.grad_fn
         try:
-            output = self._transform(self.run_model(model_input, kwargs), x)
+            output = self._transform(
+                self.run_model(model_input, kwargs, self.inventory.is_stock), x
+            )
         except RuntimeError as error:
             if not (is_recording and is_gradient_refusal(error)):
                 raise
             with torch.no_grad():
                 output, is_differentiable = run_copy(x), False
-        if (scope := self.scope) is not None and scope.guard is not None:
-            if scope.has_late_switch:  # Part of that pass ran in train mode.
-                scope.has_late_switch = False
-                scope.guard.find_changes(restores=True)
-                return self._calibrate(x, kwargs, is_recording)
-            scope.check_state()
+        if self.scope is not None:
+            self.scope.check_state()
         output_format = self.spec.output or self._detect_format(output, run_copy, x)
         item_index = output_format.item_index
         if is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.

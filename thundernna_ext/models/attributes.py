@@ -1,8 +1,9 @@
 """Plain attributes, which a model may set freely unless its next output depends on them."""
 
 import copy
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,15 +18,19 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 class AttributeSnapshot:
     def __init__(self) -> None:
-        self._entries: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
+        # By the id of each owner: a reference to it, its attributes, and copies of their contents.
+        self._entries: dict[int, tuple[Callable[[], Any], dict[str, Any], dict[str, Any]]] = {}
 
     def add_owners(self, owners: list[Any]) -> None:
         for owner in owners:
-            if not is_stock_type(type(owner)):  # type: ignore[arg-type]
+            if not is_stock_type(type(owner)) and id(owner) not in self._entries:  # type: ignore[arg-type]
                 values = _get_attributes(owner)
-                self._entries.append(
-                    (owner, values, {k: _copy_contents(v) for k, v in values.items()})
-                )
+                copies = {name: _copy_contents(value) for name, value in values.items()}
+                self._entries[id(owner)] = _create_reference(owner), values, copies
+
+    def accept_changes(self) -> None:
+        entries, self._entries = self._entries.values(), {}
+        self.add_owners([owner for each in entries if (owner := each[0]()) is not None])
 
     def find_changes(self) -> list[str]:
         return [f"{type(owner).__name__}.{name}" for owner, name, _, _ in self._iterate_changes()]
@@ -44,14 +49,20 @@ class AttributeSnapshot:
                 (value.update if isinstance(value, dict) else value.extend)(copies[name])
 
     def _iterate_changes(self) -> Iterator[tuple[Any, str, dict[str, Any], dict[str, Any]]]:
-        for owner, values, copies in self._entries:
-            for name, value in _get_attributes(owner).items():
+        for reference, values, copies in self._entries.values():
+            owner = reference()
+            for name, value in _get_attributes(owner).items() if owner is not None else ():
                 if (
                     name not in values
                     or value is not values[name]
                     or not _has_contents(value, copies[name])
                 ):
                     yield owner, name, values, copies
+
+
+def _create_reference(owner: Any) -> Callable[[], Any]:
+    """Weak for a module, so that one that a pass builds does not outlive it."""
+    return weakref.ref(owner) if isinstance(owner, nn.Module) else lambda: owner
 
 
 def _get_attributes(owner: Any) -> dict[str, Any]:

@@ -62,6 +62,8 @@ class HeadRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         x: Any = args[0] if args else None
+        if isinstance(x, Tensor) and private_api.is_transformed(x):
+            return func(*args, **kwargs)
         name, is_in_place = get_operation_name(func, kwargs)
         head = self._head if self._head and self._head.is_output(x) else None
         if head and (name in _SELECTIONS or name == "log") and not is_in_place:

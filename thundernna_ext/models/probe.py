@@ -59,9 +59,10 @@ class ModelProbe:
         once. `load_own_batch` gives the caller's batch, for a model that accepts no other."""
         adapter, (x, kwargs) = self.adapter, samples
         if kwargs is not None and kwargs.source.layout is None:
-            self._select_layout(x, kwargs, max(max_size, 3))
+            with torch.no_grad():
+                self._select_layout(x, kwargs, max(max_size, 3))
         batch = _create_batch(x, kwargs, min(sample_count, max_size - 1))
-        limits, first = adapter.inventory.batch_size_limits, self.try_pass(batch, records=True)
+        limits, first = adapter.inventory.batch_size_limits, self.try_pass(batch)
         is_own_batch = False
         if isinstance(first, Exception):  # If the model refuses the next batch too, that is raised.
             logger.info("The model refused a probe of %d samples: %s", len(batch[0]), first)
@@ -91,17 +92,19 @@ class ModelProbe:
             unregistered_modules=tuple(self.scope.unregistered_modules),
         )
 
-    def try_pass(self, batch: Batch, records: bool = False, adapter: Any = None) -> Any:
-        """The logits, or the exception with which the model refuses such a batch."""
+    def try_pass(self, batch: Batch, adapter: Any = None) -> Any:
+        """The logits, or the exception with which the model refuses such a batch. Compared passes
+        share a gradient mode, since attention layers compute other values without gradients."""
         states, x = self._get_generator_states(), batch[0].detach()
         self.scope.attributes = self.attributes
         try:
-            with torch.set_grad_enabled(records):
-                output = (adapter or self.adapter)(x.requires_grad_(records), batch[1])
+            output = (adapter or self.adapter)(x.requires_grad_(), batch[1])
+            output = pytree.tree_map_only(Tensor, Tensor.detach, output)
+        except ModelStateError:
+            self.attributes.restore()
+            raise
         except Exception as error:
-            if isinstance(error, ModelStateError) or not (
-                isinstance(error, _REFUSALS) or is_foreign_error(error)
-            ):
+            if not (isinstance(error, _REFUSALS) or is_foreign_error(error)):
                 raise
             output = error.with_traceback(None)
         else:
@@ -172,7 +175,7 @@ class ModelProbe:
 
         if self.finds_obstacles:
             tracked = self.adapter.wrap_model(lambda model: partial(run_tracked, model), True)
-            output = self.try_pass(batch, True, tracked)
+            output = self.try_pass(batch, tracked)
             if not (isinstance(output, Exception) and is_gradient_refusal(output)):
                 self.finds_obstacles = isinstance(output, Exception)
                 return output

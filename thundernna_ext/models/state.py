@@ -1,14 +1,19 @@
 """Detects a forward pass that changes the model's weights or buffers, and reverts the change."""
 
+import copy
 from collections.abc import Callable, Container
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from .._native import private_api
 from .operations import get_operation_name, iterate_tensors
+
+_ROUNDING_TOLERANCE = 1e-5  # Normalizing a normalized weight changes its last bits.
 
 
 class ModelStateError(ValueError):
@@ -17,7 +22,9 @@ class ModelStateError(ValueError):
 
 def is_dense(tensor: Any) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not (tensor.is_quantized or tensor.is_meta)
+    return is_plain and not (
+        tensor.is_quantized or tensor.is_meta or private_api.is_transformed(tensor)
+    )
 
 
 def _pack_bytes(tensors: list[Tensor]) -> Tensor:
@@ -33,8 +40,8 @@ class _Snapshot:
         self.tensors, self.shapes = tensors, [tensor.shape for tensor in tensors]
         self.dtype, self.values = tensors[0].dtype, _pack_bytes(tensors)
 
-    def find_changes(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor that has changed, with its saved value."""
+    def find_changes(self, tolerance: float = 0) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that has changed by more than a relative `tolerance`, and its saved value."""
         if torch.equal(_pack_bytes(self.tensors), self.values):
             return []
         values = self.values.view(self.dtype).split([shape.numel() for shape in self.shapes])
@@ -42,7 +49,21 @@ class _Snapshot:
             (tensor, value.view(shape))
             for tensor, shape, value in zip(self.tensors, self.shapes, values, strict=True)
             if not torch.equal(_pack_bytes([tensor]), _pack_bytes([value]))
+            if not (tolerance and _is_close(tensor, value.view(shape), tolerance))
         ]
+
+
+def _is_close(tensor: Tensor, value: Tensor, tolerance: float) -> bool:
+    return tensor.shape == value.shape and tensor.allclose(value.to(tensor), tolerance, 0)
+
+
+def _restore_values(changes: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, value in changes:
+        with torch.inference_mode(tensor.is_inference()):
+            if tensor.shape == value.shape:
+                tensor.data.copy_(value)
+            else:
+                tensor.data = value.clone()
 
 
 class StateGuard(TorchFunctionMode):
@@ -55,24 +76,40 @@ class StateGuard(TorchFunctionMode):
         self.on_training_call: Callable[[], None] | None = None
         self._called_ids = called_ids
         self._slots: list[tuple[nn.Module, str, Tensor]] = []
+        # What each slot held when a pass first reached it. `functional_call` swaps in others.
+        self._first_tensors: dict[tuple[int, str], Tensor] = {}
         self._tensors_by_address: dict[int, Tensor] = {}
-        self._weights: list[tuple[nn.Module, Tensor, int, Tensor | None]] = []  # Version, gradient.
+        self._weights: list[tuple[int, Tensor, int, Tensor | None]] = []  # Version and gradient.
         self._buffers: list[_Snapshot] = []
         # By the id of each tensor that was written: its values before and after that pass.
-        self.originals: dict[int, _Snapshot] = {}
+        self._originals: dict[int, _Snapshot] = {}
         self._settled: dict[int, _Snapshot] = {}
+        self._has_replacement = False
+        self._optimizer_states: WeakKeyDictionary[Optimizer, Any] = WeakKeyDictionary()
 
-    def add_modules(self, modules: list[nn.Module]) -> None:
-        slots = [slot for slot in private_api.get_state_slots(modules) if is_dense(slot[2])]
-        self._slots += slots
+    def add_modules(self, modules: list[nn.Module], is_persistent: bool) -> None:
+        """Unless `is_persistent`, only their tensors are referenced."""
         groups: dict[object, list[Tensor]] = {}
-        for module, _, tensor in slots:
+        for module, name, tensor in private_api.get_state_slots(modules):
+            if not is_dense(tensor):
+                continue
+            if is_persistent:
+                self._slots.append((module, name, tensor))
+            if (key := (id(module), name)) in self._first_tensors:
+                if self._first_tensors[key] is tensor:
+                    continue
+                self._has_replacement = True
+            self._first_tensors.setdefault(key, tensor)
             self._tensors_by_address[tensor.untyped_storage().data_ptr()] = tensor
             if type(tensor) is Tensor:
                 groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
             elif not tensor.is_inference():
-                self._weights.append((module, tensor, private_api.get_version(tensor), tensor.grad))
+                self._weights.append((key[0], tensor, private_api.get_version(tensor), tensor.grad))
         self._buffers += map(_Snapshot, groups.values())
+
+    def save_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizer_states:
+            self._optimizer_states[optimizer] = copy.deepcopy(optimizer.state_dict())
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -89,57 +126,67 @@ class StateGuard(TorchFunctionMode):
                         tensor.is_leaf and tensor.requires_grad,
                     )
                     owner = tensor if is_weight else self._tensors_by_address.get(address)
-                    if owner is not None and id(owner) not in self.originals:
-                        self.originals[id(owner)] = _Snapshot([owner])
+                    if owner is not None and id(owner) not in self._originals:
+                        self._originals[id(owner)] = _Snapshot([owner])
         return func(*args, **kwargs)
 
-    def finish_pass(self) -> None:
-        written = [each.tensors[0] for each in self.originals.values()] + self._find_unseen_writes()
+    def finish_pass(self, restores_buffers: bool) -> bool:
+        """Returns whether this pass was the first to write or replace a weight."""
+        if restores_buffers:
+            changes = [pair for each in self._buffers for pair in each.find_changes()]
+            _restore_values([pair for pair in changes if id(pair[0]) in self._get_names()])
+        written = [
+            each.tensors[0] for each in self._originals.values()
+        ] + self._find_unseen_writes()
+        is_first = self._has_replacement or bool(written and not self._settled)
+        self._has_replacement = False
         self._settled |= {id(t): _Snapshot([t]) for t in written if id(t) not in self._settled}
+        return is_first
 
-    def find_changes(self, restores: bool) -> list[str]:
+    def find_changes(self, names: dict[int, str] | None = None) -> list[str]:
         """Names each buffer that has changed, and each weight that keeps changing."""
-        names = dict.fromkeys(self.originals, "a tensor outside its modules")
-        changed = [
-            weight for weight in self._find_unseen_writes() if id(weight) not in self._settled
-        ]
-        changed += [tensor for each in self._settled.values() for tensor, _ in each.find_changes()]
+        names = names or self._get_names()
+        changed = [each for each in self._find_unseen_writes() if id(each) not in self._settled]
+        for each in self._settled.values():
+            changed += [tensor for tensor, _ in each.find_changes(_ROUNDING_TOLERANCE)]
         for module, name, tensor in self._slots:
-            if id(module) in self._called_ids or id(tensor) in self.originals:
-                names[id(tensor)] = f"{type(module).__name__}.{name}"
-                current = private_api.get_state_tensor(module, name)
-                # A replacement of another shape is a cache that grew, such as a position table.
-                if current is not tensor and current is not None and current.shape == tensor.shape:
-                    setattr(module, name, tensor)
-                    changed += [] if torch.equal(current, tensor.to(current)) else [tensor]
-        buffers = [
-            pair for each in self._buffers for pair in each.find_changes() if id(pair[0]) in names
-        ]
-        if restores:
-            self._restore(
-                [pair for each in self.originals.values() for pair in each.find_changes()]
-                + buffers,
-                names,
-            )
-        return [names[id(tensor)] for tensor in (*changed, *(pair[0] for pair in buffers))]
+            current = private_api.get_state_tensor(module, name) if id(tensor) in names else None
+            # A replacement of another shape is a cache that grew, such as a position table.
+            if current is not tensor and current is not None and current.shape == tensor.shape:
+                is_equal = torch.equal(current, tensor.to(current))
+                setattr(module, name, tensor if is_equal else self._first_tensors[id(module), name])
+                changed += [] if is_equal else [tensor]
+        changed += [tensor for each in self._buffers for tensor, _ in each.find_changes()]
+        return [names[id(tensor)] for tensor in changed if id(tensor) in names]
 
-    def _restore(self, changes: list[tuple[Tensor, Tensor]], ids: Container[int]) -> None:
-        for tensor, value in changes:
-            with torch.inference_mode(tensor.is_inference()):
-                if tensor.shape == value.shape:
-                    tensor.data.copy_(value)
-                else:
-                    tensor.data = value.clone()
-        self.originals, self._settled = {}, {}
-        for _, weight, _, grad in self._weights:
-            if weight.grad is not grad and id(weight) in ids:
+    def finish(self, is_refused: bool) -> list[str]:
+        """`find_changes`, after which a model that `is_refused` or has changed is restored. A write
+        that settled stays, since the model may have recorded it."""
+        names = self._get_names()
+        changes = self.find_changes(names)
+        if changes or is_refused:
+            for each in (*self._originals.values(), *self._buffers):
+                _restore_values([pair for pair in each.find_changes() if id(pair[0]) in names])
+            for optimizer, state in self._optimizer_states.items():
+                optimizer.load_state_dict(state)
+        for module_id, weight, _, grad in self._weights:
+            if weight.grad is not grad and (module_id in self._called_ids or id(weight) in names):
                 weight.grad = grad
+        return changes
+
+    def _get_names(self) -> dict[int, str]:
+        """By id, the tensors for which this thread's passes are responsible."""
+        return dict.fromkeys(self._originals, "a tensor outside its modules") | {
+            id(tensor): f"{type(module).__name__}.{name}"
+            for module, name, tensor in self._slots
+            if id(module) in self._called_ids or id(tensor) in self._originals
+        }
 
     def _find_unseen_writes(self) -> list[Tensor]:
         """Weights that were written where the mode could not see it, and that it cannot restore."""
         return [
             weight
-            for module, weight, version, _ in self._weights
+            for module_id, weight, version, _ in self._weights
             if private_api.get_version(weight) != version
-            if id(module) in self._called_ids and id(weight) not in self.originals
+            if module_id in self._called_ids and id(weight) not in self._originals
         ]

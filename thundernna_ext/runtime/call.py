@@ -140,8 +140,8 @@ def run_attack(
     for requires_probe in (is_verified, True):
         flags = is_verified, is_training, requires_probe
         with open_context(model, options, images, arguments, strategy, *flags) as (context, inputs):
-            # A call that skipped the probe needs it if its first pass fails or writes a weight.
-            has_probe, scope = requires_probe or context.spec.output, context.engines.adapter.scope
+            # A call that skipped the probe needs it if its first pass fails.
+            has_probe = requires_probe or context.spec.output
             try:
                 result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
             except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
@@ -149,8 +149,7 @@ def run_attack(
                     raise
                 logger.info("The model's first pass failed; probing it: %s", error)
             else:
-                if has_probe or not (scope and scope.guard and scope.guard.originals):
-                    break
+                break
     if result.outcome is not None and not isinstance(model, ModelSession):
         session = context.engines.adapter.session
         result.outcome.forward_passes = session.report_passes(result.outcome.forward_passes)
