@@ -26,7 +26,7 @@ def test_dropout_that_each_pass_builds_stays_on(form):
     inline = WrappedModel(inner, lambda x: nn.Dropout()(x))
     model = (inline if form == "inline" else AssignedDropout(inner)).eval()
     evaluation = evaluate_batch(model, images, labels, 0)
-    assert evaluation.correct < 20 and "randomized" in " ".join(evaluation.notes)
+    assert evaluation.correct < 20 and "different outputs" in " ".join(evaluation.notes)
 
 
 @pytest.mark.parametrize("steps", [1, 5])
@@ -113,3 +113,9 @@ def test_attention_that_differs_without_gradients_is_not_randomized():
 
     spec = probe(run_model, create_linear_case()[1]).spec
     assert spec.is_independent and not spec.is_randomized
+
+
+def test_noise_in_the_passes_that_give_verdicts_is_found():
+    inner, images, _ = create_linear_case()
+    model = WrappedModel(inner, lambda x: x if torch.is_grad_enabled() else x + torch.rand_like(x))
+    assert probe(model, images).spec.is_randomized

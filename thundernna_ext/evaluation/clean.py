@@ -65,7 +65,7 @@ def create_clean_results(
     predictions, is_wrong = predictions.cpu(), verdict.success.cpu()
     verdicts = torch.where(is_wrong, int(Verdict.WRONG), int(Verdict.MASKED))
     notes: tuple[str, ...] = ()
-    if verifier.is_randomized and options.method != "cascade":  # The cascade reports it itself.
+    if verifier.is_randomized:
         notes = (
             "The model gives different outputs for the same input, so each verdict is the "
             f"majority of at least {verifier.passes_per_verdict} fresh passes.",

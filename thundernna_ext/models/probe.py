@@ -59,10 +59,9 @@ class ModelProbe:
         once. `load_own_batch` gives the caller's batch, for a model that accepts no other."""
         adapter, (x, kwargs) = self.adapter, samples
         if kwargs is not None and kwargs.source.layout is None:
-            with torch.no_grad():
-                self._select_layout(x, kwargs, max(max_size, 3))
+            self._select_layout(x, kwargs, max(max_size, 3))
         batch = _create_batch(x, kwargs, min(sample_count, max_size - 1))
-        limits, first = adapter.inventory.batch_size_limits, self.try_pass(batch)
+        limits, first = adapter.inventory.batch_size_limits, self.try_pass(batch, records=True)
         is_own_batch = False
         if isinstance(first, Exception):  # If the model refuses the next batch too, that is raised.
             logger.info("The model refused a probe of %d samples: %s", len(batch[0]), first)
@@ -72,9 +71,16 @@ class ModelProbe:
             elif limits == adapter.inventory.batch_size_limits:
                 batch, is_own_batch = load_own_batch(), True
             first = adapter(batch[0].detach().requires_grad_(), batch[1])
-        is_independent = not is_own_batch and self._matches_alone(batch, first, sample_count)
-        repeats = (self._is_close(self._observe_pass(batch), first) for _ in range(_TRIAL_COUNT))
-        is_repeatable = is_independent or all(repeats)
+        is_repeatable = not is_own_batch and self._matches_alone(batch, first, sample_count)
+        if not (is_independent := is_repeatable):
+            # Attention layers take another path with gradients, or under the state guard.
+            self._observe_pass(batch)
+            first = self.try_pass(batch)
+            is_repeatable = all(
+                self._is_close(self.try_pass(batch), first) for _ in range(_TRIAL_COUNT)
+            )
+            if is_repeatable and not is_own_batch:
+                is_independent = self._matches_alone(batch, first, sample_count)
         if not is_repeatable:
             self._refuse_state(batch)
             is_independent = not is_own_batch and not self._has_cross_gradient(batch)
@@ -92,14 +98,13 @@ class ModelProbe:
             unregistered_modules=tuple(self.scope.unregistered_modules),
         )
 
-    def try_pass(self, batch: Batch, adapter: Any = None) -> Any:
-        """The logits, or the exception with which the model refuses such a batch. Compared passes
-        share a gradient mode, since attention layers compute other values without gradients."""
+    def try_pass(self, batch: Batch, records: bool = False, adapter: Any = None) -> Any:
+        """The logits, or the exception with which the model refuses such a batch."""
         states, x = self._get_generator_states(), batch[0].detach()
         self.scope.attributes = self.attributes
         try:
-            output = (adapter or self.adapter)(x.requires_grad_(), batch[1])
-            output = pytree.tree_map_only(Tensor, Tensor.detach, output)
+            with torch.set_grad_enabled(records):
+                output = (adapter or self.adapter)(x.requires_grad_(records), batch[1])
         except ModelStateError:
             self.attributes.restore()
             raise
@@ -175,7 +180,7 @@ class ModelProbe:
 
         if self.finds_obstacles:
             tracked = self.adapter.wrap_model(lambda model: partial(run_tracked, model), True)
-            output = self.try_pass(batch, tracked)
+            output = self.try_pass(batch, True, tracked)
             if not (isinstance(output, Exception) and is_gradient_refusal(output)):
                 self.finds_obstacles = isinstance(output, Exception)
                 return output

@@ -53,7 +53,7 @@ def reuse_spec(
         return None
     probe = None if inventory.is_stock else ModelProbe(adapter)
     if probe is not None:
-        probe.try_pass(load_inputs(codec, samples, slice(1)))
+        probe.try_pass(load_inputs(codec, samples, slice(1)), records=True)
     entry, observed = get_cache_entry(adapter), adapter.spec
     spec = entry.specs.get(key)
     if spec and (probe is None or (probe.draws == [False] and observed.output == spec.output)):
