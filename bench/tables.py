@@ -2,8 +2,8 @@
 
     python -m bench.tables benchmarks.jsonl [MORE.jsonl ...]
 
-Each table replaces the text between `<!-- table: NAME -->` and `<!-- end -->`. Each machine gets
-a table of its own, and a case that was measured twice on one machine shows the later record.
+Between `<!-- table: NAME -->` and `<!-- end -->`, each machine has a table of its own, which its
+records replace. A case that was measured twice on one machine shows the later record.
 """
 
 import argparse
@@ -13,7 +13,8 @@ from collections import defaultdict
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
-MARKER = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
+MARKER = re.compile(r"(<!-- table: (\w+) -->\n)(.*?)(<!-- end -->)", re.S)
+MACHINE_TABLE = re.compile(r"On (.*):\n\n(?:\|.*\n)+\n")
 
 
 def define_speed_columns(peer, label):
@@ -173,24 +174,26 @@ def format_cells(record, columns):
     return cells
 
 
-def format_tables(records, benchmark):
+def format_tables(records, benchmark, previous_text=""):
     machines = defaultdict(dict)
     for record in records:
         if record.get("benchmark") == benchmark:
             cells = format_cells(record, TABLES[benchmark])
             machines[record["machine"]][json.dumps(record["case"])] = cells
-    tables = []
+    tables = {match[1]: match[0] for match in MACHINE_TABLE.finditer(previous_text)}
     for machine, cases in machines.items():
         rows = list(cases.values())
         titles = [title for title in rows[0] if any(row.get(title) for row in rows)]
         lines = [titles, *([row.get(title, "") for title in titles] for row in rows)]
         header, *body = (f"| {' | '.join(line)} |\n" for line in lines)
-        tables.append(f"On {machine}:\n\n{header}{'|---' * len(titles)}|\n{''.join(body)}\n")
-    return "".join(tables) or "Not measured.\n"
+        tables[machine] = f"On {machine}:\n\n{header}{'|---' * len(titles)}|\n{''.join(body)}\n"
+    return "".join(tables.values()) or "Not measured.\n"
 
 
 def fill_tables(text, records):
-    return MARKER.sub(lambda match: match[1] + format_tables(records, match[2]) + match[3], text)
+    return MARKER.sub(
+        lambda match: match[1] + format_tables(records, match[2], match[3]) + match[4], text
+    )
 
 
 def main():

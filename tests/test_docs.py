@@ -72,6 +72,7 @@ def test_performance_tables_keep_machines_apart_and_show_the_latest_record():
     header = "| Batch | Ours | Speed-up |\n|---|---|---|\n"
     expected = f"On A:\n\n{header}| 1 | 2 s | 1.50x |\n\nOn B:\n\n{header}| 1 | 250 ms | 12x |\n\n"
     assert filled == f"<!-- table: first_call -->\n{expected}<!-- end -->"
+    assert tables.fill_tables(filled, records[-1:]) == filled == tables.fill_tables(filled, [])
     names = {match[2] for match in tables.MARKER.finditer(tables.PAGE.read_text("utf-8"))}
     assert names <= tables.TABLES.keys()
 
