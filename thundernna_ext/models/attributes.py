@@ -1,9 +1,8 @@
 """Plain attributes, which a model may set freely unless its next output depends on them."""
 
 import copy
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,25 +17,27 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 class AttributeSnapshot:
     def __init__(self) -> None:
-        # By the id of each owner: a reference to it, its attributes, and copies of their contents.
-        self._entries: dict[int, tuple[Callable[[], Any], dict[str, Any], dict[str, Any]]] = {}
+        self._entries: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []
+        self._first_entries = self._entries
 
     def add_owners(self, owners: list[Any]) -> None:
         for owner in owners:
-            if not is_stock_type(type(owner)) and id(owner) not in self._entries:  # type: ignore[arg-type]
+            if not is_stock_type(type(owner)):  # type: ignore[arg-type]
                 values = _get_attributes(owner)
-                copies = {name: _copy_contents(value) for name, value in values.items()}
-                self._entries[id(owner)] = _create_reference(owner), values, copies
+                self._entries.append(
+                    (owner, values, {k: _copy_contents(v) for k, v in values.items()})
+                )
 
     def accept_changes(self) -> None:
-        entries, self._entries = self._entries.values(), {}
-        self.add_owners([owner for each in entries if (owner := each[0]()) is not None])
+        entries, self._entries = self._entries, []
+        self.add_owners([owner for owner, _, _ in entries])
 
     def find_changes(self) -> list[str]:
         return [f"{type(owner).__name__}.{name}" for owner, name, _, _ in self._iterate_changes()]
 
-    def restore(self) -> None:
+    def restore(self, reverts_accepted: bool = False) -> None:
         """Each attribute is again its original object, with its original contents."""
+        self._entries = self._first_entries if reverts_accepted else self._entries
         for owner, name, values, copies in list(self._iterate_changes()):
             if name not in values:
                 delattr(owner, name)
@@ -49,20 +50,14 @@ class AttributeSnapshot:
                 (value.update if isinstance(value, dict) else value.extend)(copies[name])
 
     def _iterate_changes(self) -> Iterator[tuple[Any, str, dict[str, Any], dict[str, Any]]]:
-        for reference, values, copies in self._entries.values():
-            owner = reference()
-            for name, value in _get_attributes(owner).items() if owner is not None else ():
+        for owner, values, copies in self._entries:
+            for name, value in _get_attributes(owner).items():
                 if (
                     name not in values
                     or value is not values[name]
                     or not _has_contents(value, copies[name])
                 ):
                     yield owner, name, values, copies
-
-
-def _create_reference(owner: Any) -> Callable[[], Any]:
-    """Weak for a module, so that one that a pass builds does not outlive it."""
-    return weakref.ref(owner) if isinstance(owner, nn.Module) else lambda: owner
 
 
 def _get_attributes(owner: Any) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import functools
 import inspect
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._native import private_api
 from .inventory import is_stock_type
@@ -43,9 +44,12 @@ class _Switch:
         self.overriding = [(m, m.training) for m in reached if _overrides_mode_methods(type(m))]  # type: ignore[arg-type]
         parameters = private_api.get_own_tensors(reached)[0]
         self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
-        custom = [module for module, _ in self.overriding if not is_stock_type(type(module))]  # type: ignore[arg-type]
-        parameters = private_api.get_own_tensors(custom)[0]
-        self.values = [(tensor, tensor.detach().clone()) for tensor in parameters]
+        self.custom_modules = [m for m, _ in self.overriding if not is_stock_type(type(m))]  # type: ignore[arg-type]
+        self.values = self._copy_values()
+
+    def _copy_values(self) -> list[tuple[Tensor, Tensor]]:
+        parameters = private_api.get_own_tensors(self.custom_modules)[0]
+        return [(tensor, tensor.detach().clone()) for tensor in parameters]
 
     def apply(self) -> Restore:
         _switches.update(dict.fromkeys(self.ids, self))
@@ -56,6 +60,7 @@ class _Switch:
         except BaseException:
             self.restore()
             raise
+        self.values = [each for each in self.values if not torch.equal(*each)]
         for module, training in self.flags:
             _set_training_flag(module, training and id(module) not in self.ids)
         return self.restore
@@ -63,6 +68,7 @@ class _Switch:
     def restore(self) -> None:
         for module_id in self.ids:
             del _switches[module_id]
+        values = self._copy_values() + self.values  # Those that `eval()` changed come last.
         try:
             for module, training in self.overriding:
                 if module.training != training:
@@ -71,8 +77,9 @@ class _Switch:
             for module, training in self.flags:
                 _set_training_flag(module, training)
             for tensor, requires_grad in self.requires_grad:
-                tensor.requires_grad = requires_grad
-            for tensor, value in self.values:
+                if tensor.requires_grad != requires_grad:
+                    tensor.requires_grad = requires_grad
+            for tensor, value in values:
                 tensor.data.copy_(value)
 
 

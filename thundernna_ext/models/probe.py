@@ -45,12 +45,13 @@ class ModelProbe:
         self.tolerance = max(_REPEAT_TOLERANCE, 4 * torch.finfo(adapter.dtype).eps)
         self.obstacles: set[Obstacle] = set()
         self.draws: list[bool] = []  # Whether a global generator advanced, in each pass.
-        self.attributes = AttributeSnapshot()
         assert adapter.scope is not None
         self.scope, owner = adapter.scope, getattr(adapter.model, "__self__", adapter.model)
-        if not adapter.inventory.is_stock:
+        self.attributes = self.scope.attributes or AttributeSnapshot()
+        if self.scope.attributes is None and not adapter.inventory.is_stock:
             is_holder = hasattr(owner, "__dict__") and not isinstance(owner, nn.Module | type)
             self.attributes.add_owners(adapter.inventory.modules + [owner] * is_holder)
+        self.scope.attributes = self.attributes
 
     def run(
         self, samples: Batch, load_own_batch: Callable[[], Batch], max_size: int, sample_count: int
@@ -73,9 +74,9 @@ class ModelProbe:
             first = adapter(batch[0].detach().requires_grad_(), batch[1])
         is_repeatable = not is_own_batch and self._matches_alone(batch, first, sample_count)
         if not (is_independent := is_repeatable):
-            # Attention layers take another path with gradients, or under the state guard.
-            self._observe_pass(batch)
-            first = self.try_pass(batch)
+            if self.finds_obstacles:
+                self._observe_pass(batch)
+            first = self.try_pass(batch)  # Attention layers take another path with gradients.
             is_repeatable = all(
                 self._is_close(self.try_pass(batch), first) for _ in range(_TRIAL_COUNT)
             )
@@ -101,12 +102,10 @@ class ModelProbe:
     def try_pass(self, batch: Batch, records: bool = False, adapter: Any = None) -> Any:
         """The logits, or the exception with which the model refuses such a batch."""
         states, x = self._get_generator_states(), batch[0].detach()
-        self.scope.attributes = self.attributes
         try:
             with torch.set_grad_enabled(records):
                 output = (adapter or self.adapter)(x.requires_grad_(records), batch[1])
         except ModelStateError:
-            self.attributes.restore()
             raise
         except Exception as error:
             if not (isinstance(error, _REFUSALS) or is_foreign_error(error)):
@@ -114,7 +113,6 @@ class ModelProbe:
             output = error.with_traceback(None)
         else:
             self.draws.append(states != self._get_generator_states())
-        self.scope.attributes = None
         return output
 
     def _get_generator_states(self) -> Any:
@@ -205,7 +203,6 @@ class ModelProbe:
             if not self._is_close(replay(True), first) or self._is_close(replay(False), first):
                 return
         names = ", ".join(self.attributes.find_changes()[:3])
-        self.attributes.restore()
         raise ModelStateError(
             f"The model keeps state from one pass to the next ({names}), so its output depends on "
             "earlier inputs. The state was restored. Reset it at the start of forward, or pass a "

@@ -3,13 +3,13 @@
 import sys
 import threading
 import traceback
-import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import takewhile
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import fx, nn
@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._native import private_api
 from .attributes import AttributeSnapshot
+from .construction import observe_construction
 from .inventory import ModelInventory
 from .modes import switch_to_eval
 from .shared_state import Restore, acquire_state
@@ -41,7 +42,16 @@ def is_autocast_enabled(device: torch.device) -> bool:
 def _observe_call(module: nn.Module, _: Any) -> None:
     scope = None if torch.compiler.is_compiling() else _thread_state.scope
     if scope is not None and id(module) not in scope.called_ids:
-        scope.observe_module(module)
+        if id(module) in scope.built_modules:
+            return
+        if id(module) not in scope.inventory.module_ids:
+            scope.prepare_callers(module)
+        scope.prepare_module(module)
+
+
+def _record_construction(module: Any) -> None:
+    if module is not None and (scope := _thread_state.scope) is not None:
+        scope.built_modules[id(module)] = module
 
 
 def _refuse_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -50,8 +60,6 @@ def _refuse_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         slots = private_api.get_state_slots(scope.inventory.modules)
         if names := [f"{type(m).__name__}.{name}" for m, name, each in slots if id(each) in ids]:
             _raise_state_error(names)
-        if scope.guard is not None:  # Its modules may be new to the scope.
-            scope.guard.save_optimizer(optimizer)
 
 
 @cache
@@ -88,10 +96,10 @@ class ModelScope:
         self.called_ids: set[int] = set()
         self.training_layers: list[nn.Module] = []  # Those that the caller keeps in train mode.
         self.unregistered_modules: list[nn.Module] = []
-        self.attributes: AttributeSnapshot | None = None
+        # Those that a pass builds, such as an inline `nn.Dropout()`, are left as they are built.
+        self.built_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.attributes: AttributeSnapshot | None = None  # Taken by the probe.
         self.guard: StateGuard | None = None
-        self._new_modules: dict[int, tuple[weakref.ref[nn.Module], type]] = {}  # Of this pass.
-        self._transient_types: set[type] = set()  # Of the modules that each pass builds anew.
         self._has_late_switch = False  # A module left train mode after its own code had begun.
         self._restores: list[Restore] = []
         self._batch_sizes: Counter[int] = Counter()
@@ -106,80 +114,53 @@ class ModelScope:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             names = self.guard.finish(error_type is ModelStateError) if self.guard else []
+            if self.attributes is not None and (names or error_type is ModelStateError):
+                self.attributes.restore(reverts_accepted=True)
         finally:
-            self.guard = self.attributes = None
             self._release()
         if names and error_type is None:
             _raise_state_error(names)
 
     def run(self, function: Callable[[], Any], batch_size: int) -> Any:
-        """Calls `function`, which runs the model once. It is called again if that pass had a module
-        in the wrong mode, or was the first to write a weight."""
+        """Calls `function`, which runs the model once. It is called again if that pass was not the
+        caller's model in eval mode, or was the first to write a weight."""
         output, is_stale = self._run_pass(function, batch_size)
         return self._run_pass(function, batch_size)[0] if is_stale else output
 
     def _run_pass(self, function: Callable[[], Any], batch_size: int) -> tuple[Any, bool]:
-        guard, outer_scope = self.guard, _thread_state.scope
-        restore_count, training_layers = len(self._restores), self.training_layers.copy()
-        _thread_state.scope, self._has_late_switch, is_stale = self, False, False
-        self._batch_sizes[batch_size] += 1
-        is_guarded = self._batch_sizes[batch_size] <= _GUARDED_PASS_COUNT
+        guard, outer_scope, has_write = self.guard, _thread_state.scope, False
+        _thread_state.scope, self._has_late_switch = self, False
+        is_guarded = self._batch_sizes[batch_size] < _GUARDED_PASS_COUNT and self._allows_guard()
+        self._batch_sizes[batch_size] += is_guarded
         try:
             with guard if guard and is_guarded else nullcontext():
                 output = function()
         finally:
             _thread_state.scope = outer_scope
-            if guard and (is_guarded or self._new_modules):
+            if guard and (is_guarded or guard.running_modules):
                 with private_api.disable_torch_functions():
-                    if self._new_modules:
-                        self._release(restore_count)
-                        self.training_layers = training_layers
-                        is_stale = self._adopt_new_modules()
-                    if guard.finish_pass(restores_buffers=self._has_late_switch):
-                        is_stale = True
-                        if self.attributes is not None:  # A flag may record that write.
-                            self.attributes.accept_changes()
-        return output, is_stale or self._has_late_switch
+                    has_write = guard.finish_pass(restores_buffers=self._has_late_switch)
+                    if has_write and self.attributes is not None:  # A flag may record the write.
+                        self.attributes.accept_changes()
+        has_other_path = is_guarded and not self._allows_guard()
+        return output, has_write or has_other_path or self._has_late_switch
 
-    def _adopt_new_modules(self) -> bool:
-        """Keeps the modules that outlive the pass. Returns whether it built any. Those are part of
-        its code, as an inline `nn.Dropout()` is, and later passes leave them as built."""
-        new_modules, self._new_modules = self._new_modules, {}
-        parents = self.inventory.modules
-        attached = {id(child) for each in parents for child in private_api.get_children(each)}
-        types = {cls for key, (ref, cls) in new_modules.items() if ref() is None or key in attached}
-        self._transient_types |= types
-        called_ids = new_modules.keys() & self.called_ids
-        self.called_ids -= called_ids
-        for key, (reference, _) in new_modules.items():
-            if key in called_ids and (module := reference()) is not None:
-                self.prepare_module(module)
-        self._switch_training_layers(self.called_ids)
-        return bool(types)
+    def _allows_guard(self) -> bool:
+        """Any mode turns off attention's inference path, which pads with other values."""
+        return self.guard is not None and (
+            torch.is_grad_enabled() or not self.inventory.has_module_type(nn.MultiheadAttention)
+        )
 
     def check_state(self) -> None:
         if self.guard and (names := self.guard.find_changes()):
             _raise_state_error(names)
 
     def prepare_module(self, module: nn.Module) -> None:
-        """Keeps `module` in eval mode and under guard until the scope exits."""
+        """Called before the first pass of `module`."""
         if id(module) not in self.inventory.module_ids:
             self.unregistered_modules.append(module)
-            self._add_modules(self.inventory.add_tree(module))
-        self._mark_called(module)
-
-    def observe_module(self, module: nn.Module) -> None:
-        """Called before the first pass of `module`."""
-        if self._is_new(module):
-            self._prepare_callers(module)
-        if type(module) not in self._transient_types or id(module) in self.inventory.module_ids:
-            self._mark_called(module)
-
-    def _is_new(self, module: nn.Module) -> bool:
-        is_known = id(module) in self.inventory.module_ids or id(module) in self._new_modules
-        return not is_known and type(module) not in self._transient_types
-
-    def _mark_called(self, module: nn.Module) -> None:
+            with private_api.disable_torch_functions():
+                self._add_modules(self.inventory.add_tree(module), _thread_state.scope is self)
         is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
         self.called_ids.update(map(id, module.modules() if is_opaque else [module]))
         self._switch_training_layers(self.called_ids)
@@ -191,21 +172,17 @@ class ModelScope:
                 self.training_layers.remove(layer)
                 switch_to_eval([layer], self._restores)
 
-    def _prepare_callers(self, callee: nn.Module | None = None) -> None:
-        """Prepares `callee` for this pass, after the new modules that were entered through a
-        method, which calls no hook."""
+    def prepare_callers(self, callee: nn.Module | None = None) -> None:
+        """Finds the modules that were entered through a method, which calls no hook."""
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         frames = takewhile(lambda frame: frame.f_code is not ModelScope._run_pass.__code__, stack)
         for frame in reversed([frame for frame in frames if frame.f_code.co_argcount]):
             owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
             is_method = isinstance(owner, nn.Module) and hasattr(type(owner), frame.f_code.co_name)
-            if is_method and self._is_new(owner):
+            is_known = id(owner) in self.inventory.module_ids or id(owner) in self.built_modules
+            if is_method and not is_known:
                 self._has_late_switch |= owner.training and owner is not callee
-                tree = list(filter(self._is_new, owner.modules()))
-                self._new_modules |= {id(each): (weakref.ref(each), type(each)) for each in tree}
-                with private_api.disable_torch_functions():
-                    self._add_modules(tree, is_persistent=False)
-                    self._mark_called(owner)
+                self.prepare_module(owner)
 
     def _apply(self) -> None:
         inventory = self.inventory
@@ -217,27 +194,27 @@ class ModelScope:
             self._acquire("checkpoint", _bypass_reentrant_checkpoints)
         if not inventory.is_stock:
             self.guard = StateGuard(self.called_ids)
-            self.guard.on_training_call = self._prepare_callers
+            self.guard.on_training_call = self.prepare_callers
             self._acquire("hook", partial(private_api.register_quiet_pre_hook, _observe_call))
+            self._acquire("construction", partial(observe_construction, _record_construction))
             _register_optimizer_hook()
             if not self._compiles:  # Each batch size and gradient mode would compile it again.
                 self._acquire("compiler", private_api.disable_compiler)
         if inventory.modules:
-            self._add_modules(inventory.modules)
+            self._add_modules(inventory.modules, is_running=False)
             self.prepare_module(inventory.modules[0])
         if inventory.is_stock:
             self._switch_training_layers(inventory.module_ids)
 
-    def _add_modules(self, modules: list[nn.Module], is_persistent: bool = True) -> None:
+    def _add_modules(self, modules: list[nn.Module], is_running: bool) -> None:
         self.training_layers += switch_to_eval(modules, self._restores)
         if self.guard is not None:
-            self.guard.add_modules(modules, is_persistent)
+            self.guard.add_modules(modules, is_running)
         if self.attributes is not None:
             self.attributes.add_owners(modules)
-        types = set(map(type, modules))
-        if self._device.type == "cuda" and any(issubclass(cls, nn.RNNBase) for cls in types):
+        if self._device.type == "cuda" and self.inventory.has_module_type(nn.RNNBase):
             self._acquire("cudnn", _disable_cudnn)  # It has no backward pass in eval mode.
-        if any(issubclass(cls, nn.parallel.DistributedDataParallel) for cls in types):
+        if self.inventory.has_module_type(nn.parallel.DistributedDataParallel):
             for module in modules:
                 if isinstance(module, nn.parallel.DistributedDataParallel):
                     self._acquire(id(module), partial(private_api.disable_collectives, module))
@@ -249,13 +226,14 @@ class ModelScope:
     def _acquire(self, key: Any, apply: Callable[[], Restore]) -> None:
         self._restores.append(acquire_state(key, apply))
 
-    def _release(self, kept_count: int = 0) -> None:
+    def _release(self) -> None:
+        self.guard = self.attributes = None
         try:
-            while len(self._restores) > kept_count:
+            while self._restores:
                 self._restores.pop()()
         finally:
-            if len(self._restores) > kept_count:  # An overridden train() raised.
-                self._release(kept_count)
+            if self._restores:  # An overridden train() raised.
+                self._release()
 
 
 def _bypass_reentrant_checkpoints() -> Restore:

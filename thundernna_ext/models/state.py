@@ -1,19 +1,14 @@
 """Detects a forward pass that changes the model's weights or buffers, and reverts the change."""
 
-import copy
 from collections.abc import Callable, Container
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from .._native import private_api
 from .operations import get_operation_name, iterate_tensors
-
-_ROUNDING_TOLERANCE = 1e-5  # Normalizing a normalized weight changes its last bits.
 
 
 class ModelStateError(ValueError):
@@ -40,8 +35,8 @@ class _Snapshot:
         self.tensors, self.shapes = tensors, [tensor.shape for tensor in tensors]
         self.dtype, self.values = tensors[0].dtype, _pack_bytes(tensors)
 
-    def find_changes(self, tolerance: float = 0) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor that has changed by more than a relative `tolerance`, and its saved value."""
+    def find_changes(self, allows_rounding: bool = False) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that has changed, with its saved value."""
         if torch.equal(_pack_bytes(self.tensors), self.values):
             return []
         values = self.values.view(self.dtype).split([shape.numel() for shape in self.shapes])
@@ -49,12 +44,16 @@ class _Snapshot:
             (tensor, value.view(shape))
             for tensor, shape, value in zip(self.tensors, self.shapes, values, strict=True)
             if not torch.equal(_pack_bytes([tensor]), _pack_bytes([value]))
-            if not (tolerance and _is_close(tensor, value.view(shape), tolerance))
+            if not (allows_rounding and _differs_by_rounding(tensor, value.view(shape)))
         ]
 
 
-def _is_close(tensor: Tensor, value: Tensor, tolerance: float) -> bool:
-    return tensor.shape == value.shape and tensor.allclose(value.to(tensor), tolerance, 0)
+def _differs_by_rounding(tensor: Tensor, value: Tensor) -> bool:
+    """Normalizing a normalized weight changes its last bits."""
+    if tensor.shape != value.shape or not tensor.is_floating_point():
+        return False
+    limits = torch.finfo(tensor.dtype)
+    return tensor.allclose(value.to(tensor), max(4 * limits.eps, 1e-5), limits.tiny)
 
 
 def _restore_values(changes: list[tuple[Tensor, Tensor]]) -> None:
@@ -84,21 +83,23 @@ class StateGuard(TorchFunctionMode):
         # By the id of each tensor that was written: its values before and after that pass.
         self._originals: dict[int, _Snapshot] = {}
         self._settled: dict[int, _Snapshot] = {}
-        self._has_replacement = False
-        self._optimizer_states: WeakKeyDictionary[Optimizer, Any] = WeakKeyDictionary()
+        self.running_modules: list[nn.Module] = []  # Those that were added during this pass.
 
-    def add_modules(self, modules: list[nn.Module], is_persistent: bool) -> None:
-        """Unless `is_persistent`, only their tensors are referenced."""
+    def add_modules(self, modules: list[nn.Module], is_running: bool) -> bool:
+        """The slots of running modules are read again after the pass. Returns whether one holds
+        another tensor than at first."""
+        self.running_modules += modules if is_running else []
+        has_replacement = False
         groups: dict[object, list[Tensor]] = {}
         for module, name, tensor in private_api.get_state_slots(modules):
             if not is_dense(tensor):
                 continue
-            if is_persistent:
+            if not is_running:
                 self._slots.append((module, name, tensor))
             if (key := (id(module), name)) in self._first_tensors:
                 if self._first_tensors[key] is tensor:
                     continue
-                self._has_replacement = True
+                has_replacement = True
             self._first_tensors.setdefault(key, tensor)
             self._tensors_by_address[tensor.untyped_storage().data_ptr()] = tensor
             if type(tensor) is Tensor:
@@ -106,17 +107,14 @@ class StateGuard(TorchFunctionMode):
             elif not tensor.is_inference():
                 self._weights.append((key[0], tensor, private_api.get_version(tensor), tensor.grad))
         self._buffers += map(_Snapshot, groups.values())
-
-    def save_optimizer(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizer_states:
-            self._optimizer_states[optimizer] = copy.deepcopy(optimizer.state_dict())
+        return has_replacement
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, is_in_place = get_operation_name(func, kwargs)
         is_write = is_in_place or name == "set" or "out" in kwargs
-        # Batch norm's first call in train mode increments its counter.
-        if self.on_training_call and (kwargs.get("training") or (is_write and name == "add")):
+        # In train mode, a module's first call may be a write to its statistics.
+        if self.on_training_call and (kwargs.get("training") or (is_write and name != "relu")):
             self.on_training_call()
         if is_write and name != "requires_grad":
             with private_api.disable_torch_functions():
@@ -132,14 +130,15 @@ class StateGuard(TorchFunctionMode):
 
     def finish_pass(self, restores_buffers: bool) -> bool:
         """Returns whether this pass was the first to write or replace a weight."""
+        modules, self.running_modules = self.running_modules, []
+        has_replacement = self.add_modules(modules, is_running=False)
         if restores_buffers:
             changes = [pair for each in self._buffers for pair in each.find_changes()]
             _restore_values([pair for pair in changes if id(pair[0]) in self._get_names()])
         written = [
             each.tensors[0] for each in self._originals.values()
         ] + self._find_unseen_writes()
-        is_first = self._has_replacement or bool(written and not self._settled)
-        self._has_replacement = False
+        is_first = has_replacement or bool(written and not self._settled)
         self._settled |= {id(t): _Snapshot([t]) for t in written if id(t) not in self._settled}
         return is_first
 
@@ -148,7 +147,7 @@ class StateGuard(TorchFunctionMode):
         names = names or self._get_names()
         changed = [each for each in self._find_unseen_writes() if id(each) not in self._settled]
         for each in self._settled.values():
-            changed += [tensor for tensor, _ in each.find_changes(_ROUNDING_TOLERANCE)]
+            changed += [tensor for tensor, _ in each.find_changes(allows_rounding=True)]
         for module, name, tensor in self._slots:
             current = private_api.get_state_tensor(module, name) if id(tensor) in names else None
             # A replacement of another shape is a cache that grew, such as a position table.
@@ -167,8 +166,6 @@ class StateGuard(TorchFunctionMode):
         if changes or is_refused:
             for each in (*self._originals.values(), *self._buffers):
                 _restore_values([pair for pair in each.find_changes() if id(pair[0]) in names])
-            for optimizer, state in self._optimizer_states.items():
-                optimizer.load_state_dict(state)
         for module_id, weight, _, grad in self._weights:
             if weight.grad is not grad and (module_id in self._called_ids or id(weight) in names):
                 weight.grad = grad
