@@ -118,6 +118,21 @@ class FunctionalDropout(nn.Module):
             return pool.submit(self.predict, x).result()
 
 
+class RunningCenter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()))
+
+    def subtract_mean(self, x):
+        return x - (self.mean.lerp_(x.detach().mean(), 0.1) if self.training else self.mean)
+
+
+def test_method_that_starts_by_updating_a_buffer_is_switched():
+    (inner, images, labels), center = create_linear_case(), RunningCenter()
+    counts = count_by_evaluation(lambda x: inner(center.subtract_mean(x)), images, labels)
+    assert counts == count_exactly(inner, images, labels) and center.mean == 0
+
+
 @pytest.mark.parametrize("form", ["method", "leaf", "thread"])
 def test_module_that_runs_without_a_hook_is_switched(form):
     inner, images, labels = create_linear_case()
@@ -213,25 +228,28 @@ def test_weight_constraint_is_accepted(call):
     assert torch.equal(inner[1].weight, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(4))
-def test_weight_that_changes_only_by_rounding_is_accepted(seed):
+def test_weight_that_changes_only_by_rounding_is_accepted(seed, dtype):
     torch.manual_seed(seed)
     inner, images, _ = create_linear_case()
-    layer = inner[1]
+    layer = inner[1].to(dtype)
     layer.reset_parameters()
-    handle = layer.register_forward_pre_hook(
+    layer.register_forward_pre_hook(
         lambda *_: setattr(layer.weight, "data", nn.functional.normalize(layer.weight.data))
     )
-    labels = copy.deepcopy(inner)(images).argmax(1)
-    counts = count_by_evaluation(inner, images, labels)
-    handle.remove()
-    assert counts == count_exactly(inner, images, labels)
+    result = Attack(inner, eps=0.1, method="pgd").run(images)
+    assert result.success.any() and not result.notes
 
 
 class LazyMerge(nn.Module):
     def __init__(self, model, sigma):
         super().__init__()
         self.model, self.sigma, self.is_merged = model, sigma, False
+        self.weight = model[1].weight
+
+    def train(self, mode=True):
+        return super().train(mode)
 
     def forward(self, x):
         if not self.is_merged:
@@ -247,6 +265,14 @@ def test_weight_that_is_written_once_stays_consistent_with_its_flag(call, sigma)
     model, expected = LazyMerge(inner, sigma), inner[1].weight + 1
     call(model, images, labels, eps=EPS, method="pgd", steps=4)
     assert model.is_merged and torch.equal(inner[1].weight, expected)
+
+
+def test_refusal_reverts_a_write_together_with_its_flag():
+    inner, images, labels = create_linear_case()
+    merging, state = LazyMerge(inner, 0), get_state(inner)
+    with pytest.raises(ValueError, match=r"Integrator\.potential"):
+        evaluate_batch(Integrator(merging, "attribute"), images, labels, EPS)
+    assert get_state(inner) == state and not merging.is_merged
 
 
 def test_update_on_large_batches_only_is_restored_and_named():

@@ -1,6 +1,7 @@
 """Models that build modules in each pass, or that run through torch.func."""
 
 import copy
+import sys
 import weakref
 
 import pytest
@@ -10,23 +11,25 @@ from torch.func import functional_call, stack_module_state
 
 from tests.models.interfaces import each_interface, evaluate_batch, probe
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
+from tests.models.test_model_state import MergingLinear, get_state
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, attack
 
+DROPOUT_BUILDERS = {
+    "inline": lambda _: nn.Dropout(),
+    "copied": lambda _, template=nn.Dropout(): copy.deepcopy(template),  # noqa: B008
+    "assigned": lambda model: setattr(model, "dropout", nn.Dropout()) or model.dropout,
+    "cached": lambda model: vars(model).setdefault("layers", [nn.Dropout()])[0],
+}
 
-class AssignedDropout(WrappedModel):
-    def forward(self, x):
-        self.dropout = nn.Dropout()
-        return super().forward(self.dropout(x))
 
-
-@pytest.mark.parametrize("form", ["inline", "assigned"])
-def test_dropout_that_each_pass_builds_stays_on(form):
+@pytest.mark.parametrize("name", DROPOUT_BUILDERS)
+def test_dropout_that_a_pass_builds_stays_on(name):
     inner, images, labels = create_linear_case()
-    inline = WrappedModel(inner, lambda x: nn.Dropout()(x))
-    model = (inline if form == "inline" else AssignedDropout(inner)).eval()
+    model = WrappedModel(inner, lambda x: DROPOUT_BUILDERS[name](model)(x)).eval()
     evaluation = evaluate_batch(model, images, labels, 0)
     assert evaluation.correct < 20 and "different outputs" in " ".join(evaluation.notes)
+    assert "thundernna_ext" not in map(sys.monitoring.get_tool, range(6))
 
 
 @pytest.mark.parametrize("steps", [1, 5])
@@ -76,6 +79,25 @@ def test_functional_call_leaves_the_module_its_own_weights(call):
     assert live[1].weight is weight and not weight.any()
 
 
+def test_functional_call_on_a_layer_that_merges_in_eval_mode():
+    layer, images = MergingLinear(4, 3), torch.rand(6, 4)
+    state, fast_weights = get_state(layer), {"weight": layer.weight * 2}
+    adversarial = attack(lambda x: functional_call(layer, fast_weights, x), images, eps=EPS)
+    assert get_state(layer) == state and layer.training and not torch.equal(adversarial, images)
+
+
+def test_expert_that_runs_late_is_switched_beside_a_built_copy():
+    inner, images, labels = create_linear_case()
+    experts = [nn.Sequential(inner, nn.BatchNorm1d(10, eps=0)) for _ in range(2)]
+    template, state = experts[0].eval(), get_state(experts[1])
+
+    def run_expert(x):
+        return (experts[1] if len(x) > 20 else copy.deepcopy(template))(x)
+
+    assert count_by_evaluation(run_expert, images, labels) == count_exactly(inner, images, labels)
+    assert get_state(experts[1]) == state and experts[1].training
+
+
 def create_stacked_ensemble(model):
     state, base = stack_module_state([model, model]), copy.deepcopy(model).to("meta")
     return lambda x: torch.vmap(lambda *each: functional_call(base, each, x))(*state).mean(0)
@@ -104,15 +126,24 @@ def test_sparse_argument_with_a_row_for_each_sample_is_shared():
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_attention_that_differs_without_gradients_is_not_randomized():
+@pytest.mark.parametrize("has_arguments", [False, True])
+def test_attention_gives_verdicts_on_its_inference_path(has_arguments):
+    torch.manual_seed(0)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 1).eval()
+    images, lengths = create_linear_case()[1], 2 + torch.arange(40)[:, None] % 3
 
-    def run_model(x):
-        padding = torch.arange(6).expand(len(x), 6) >= 4
-        return encoder(x[:, 0], src_key_padding_mask=padding).mean(1)
+    def run_model(x, lengths=3):
+        padding = torch.arange(6).expand(len(x), 6) >= lengths
+        return encoder(6 * x[:, 0] - 3, src_key_padding_mask=padding).mean(1)
 
-    spec = probe(run_model, create_linear_case()[1]).spec
-    assert spec.is_independent and not spec.is_randomized
+    arguments = {"lengths": lengths} if has_arguments else {}
+    with torch.no_grad():
+        labels = run_model(images, **arguments).argmax(1)
+    assert not torch.equal(run_model(images, **arguments).argmax(1), labels)
+    evaluation = evaluate_batch(
+        run_model, images, labels, 1e-6, method="pgd", model_kwargs=arguments
+    )
+    assert (evaluation.correct, evaluation.robust[1e-6], evaluation.notes) == (40, 40, ())
 
 
 def test_noise_in_the_passes_that_give_verdicts_is_found():

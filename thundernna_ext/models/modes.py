@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._native import private_api
 from .inventory import is_stock_type
 from .shared_state import LOCK, Restore, acquire_state
+from .state import is_dense
 
 _switches: dict[int, "_Switch"] = {}  # By the id of each module that some call has switched.
 
@@ -49,7 +50,7 @@ class _Switch:
 
     def _copy_values(self) -> list[tuple[Tensor, Tensor]]:
         parameters = private_api.get_own_tensors(self.custom_modules)[0]
-        return [(tensor, tensor.detach().clone()) for tensor in parameters]
+        return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, parameters)]
 
     def apply(self) -> Restore:
         _switches.update(dict.fromkeys(self.ids, self))
