@@ -81,8 +81,8 @@ def test_call_overhead(device, seconds, record):
         assert checks.compute_distances(adversarial, workload.images).item() > 0.99 * eps
 
 
-@pytest.mark.parametrize("eps", [1 / 255, 4 / 255])
-def test_probe_overhead(device, scale_count, record, monkeypatch, eps):
+@pytest.mark.parametrize("eps, max_fraction", [(0.25 / 255, 0.4), (1 / 255, 0.1), (4 / 255, 0.1)])
+def test_probe_overhead(device, scale_count, record, monkeypatch, eps, max_fraction):
     """The probe, as a share of a first evaluation of ResNet-18."""
     workload, run = load_workload("resnet18", scale_count(100), device), ModelProbe.run
     probe_seconds = []
@@ -97,4 +97,4 @@ def test_probe_overhead(device, scale_count, record, monkeypatch, eps):
     )
     probe = {"seconds": sum(probe_seconds), "percent": 100 * sum(probe_seconds) / seconds}
     record({**workload.case, "eps": eps}, {"whole": {"seconds": seconds}, "probe": probe})
-    assert len(probe_seconds) == 1 and evaluation.robust[eps] <= 0.1 * evaluation.correct
+    assert len(probe_seconds) == 1 and evaluation.robust[eps] <= max_fraction * evaluation.correct
