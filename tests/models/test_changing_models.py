@@ -361,3 +361,40 @@ def test_holder_whose_train_method_starts_training():
     model = TrainingHolder(inner)
     assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
     assert model.training and model.model[0].training
+
+
+class UnmergingLayer(LazyMerge):
+    def train(self, mode=True):
+        if mode and self.is_merged:
+            self.weight.data.div_(2)
+            self.is_merged = False
+        return super().train(mode)
+
+    def forward(self, x):
+        if not (self.training or self.is_merged):
+            self.weight.data.mul_(2)
+            self.is_merged = True
+        return self.model(x)
+
+
+@each_interface
+def test_merge_that_train_reverts_leaves_the_original_weight(call):
+    inner, images, labels = create_linear_case()
+    model, state = UnmergingLayer(inner, 0).train(), get_state(inner)
+    call(model, images, labels, eps=EPS)
+    assert get_state(inner) == state and not model.is_merged
+
+
+def test_write_without_gradients_is_found_beside_attention():
+    inner, images, labels = create_linear_case()
+
+    def shift_bias(x):
+        if not torch.is_grad_enabled():
+            inner[1].bias.data.add_(1e-6)
+        return x
+
+    model, state = WrappedModel(inner, shift_bias), get_state(inner)
+    model.attention = nn.MultiheadAttention(4, 1)
+    with pytest.raises(ValueError, match=r"Linear\.bias"):
+        evaluate_batch(model, images, labels, EPS)
+    assert get_state(inner) == state

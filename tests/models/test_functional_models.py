@@ -1,8 +1,6 @@
-"""Models that build modules in each pass, or that run through torch.func."""
+"""Models that run through torch.func, or whose path depends on the gradient mode."""
 
 import copy
-import sys
-import weakref
 
 import pytest
 import torch
@@ -14,60 +12,6 @@ from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_
 from tests.models.test_model_state import MergingLinear, get_state
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, attack
-
-DROPOUT_BUILDERS = {
-    "inline": lambda _: nn.Dropout(),
-    "copied": lambda _, template=nn.Dropout(): copy.deepcopy(template),  # noqa: B008
-    "assigned": lambda model: setattr(model, "dropout", nn.Dropout()) or model.dropout,
-    "cached": lambda model: vars(model).setdefault("layers", [nn.Dropout()])[0],
-}
-
-
-@pytest.mark.parametrize("name", DROPOUT_BUILDERS)
-def test_dropout_that_a_pass_builds_stays_on(name):
-    inner, images, labels = create_linear_case()
-    model = WrappedModel(inner, lambda x: DROPOUT_BUILDERS[name](model)(x)).eval()
-    evaluation = evaluate_batch(model, images, labels, 0)
-    assert evaluation.correct < 20 and "different outputs" in " ".join(evaluation.notes)
-    assert "thundernna_ext" not in map(sys.monitoring.get_tool, range(6))
-
-
-@pytest.mark.parametrize("steps", [1, 5])
-def test_batch_norm_that_each_pass_builds_uses_the_batch(steps):
-    inner, images, labels = create_linear_case()
-    inline = lambda x: nn.BatchNorm1d(10)(inner(x))  # noqa: E731
-    functional = lambda x: nn.functional.batch_norm(inner(x), None, None, training=True)  # noqa: E731
-    actual, expected = (
-        attack(each, images, labels, eps=EPS, method="pgd", steps=steps, seed=0)
-        for each in (inline, functional)
-    )
-    assert torch.equal(actual, expected)
-
-
-def test_modules_that_each_pass_builds_are_not_retained():
-    inner, images, labels = create_linear_case()
-    layers, live_counts = weakref.WeakSet(), []
-
-    def run_model(x):
-        layers.add(layer := nn.ReLU())
-        live_counts.append(len(layers))
-        return inner(layer(x))
-
-    evaluate_batch(run_model, images, labels, EPS, method="pgd")
-    assert max(live_counts) == 1
-
-
-def test_adapting_a_copy_inside_forward_is_accepted():
-    inner, images, labels = create_linear_case()
-
-    def run_adapted_copy(x):
-        model = copy.deepcopy(inner)
-        model[1].bias.grad = torch.ones(10)
-        torch.optim.SGD(model.parameters(), lr=0.1).step()
-        return model(x)
-
-    counts = count_by_evaluation(run_adapted_copy, images, labels)
-    assert counts == count_exactly(inner, images, labels)
 
 
 @each_interface

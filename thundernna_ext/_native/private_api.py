@@ -69,6 +69,9 @@ def register_quiet_pre_hook(hook: Callable[..., None]) -> Callable[[], Any]:
     return remove_hook
 
 
+replicate = nn.Module._replicate_for_data_parallel
+
+
 def get_children(module: nn.Module) -> list[nn.Module]:
     return [child for child in module._modules.values() if child is not None]
 

@@ -47,10 +47,14 @@ class _Switch:
         self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
         self.custom_modules = [m for m, _ in self.overriding if not is_stock_type(type(m))]  # type: ignore[arg-type]
         self.values = self._copy_values()
+        self.changed_ids: set[int] = set()  # Of the parameters that `eval()` or `train()` wrote.
 
     def _copy_values(self) -> list[tuple[Tensor, Tensor]]:
         parameters = private_api.get_own_tensors(self.custom_modules)[0]
         return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, parameters)]
+
+    def _record_changes(self, values: list[tuple[Tensor, Tensor]]) -> None:
+        self.changed_ids.update(id(each[0]) for each in values if not torch.equal(*each))
 
     def apply(self) -> Restore:
         _switches.update(dict.fromkeys(self.ids, self))
@@ -59,9 +63,10 @@ class _Switch:
                 if module.training and id(module) in self.ids:
                     module.eval()
         except BaseException:
+            self._record_changes(self.values)
             self.restore()
             raise
-        self.values = [each for each in self.values if not torch.equal(*each)]
+        self._record_changes(self.values)
         for module, training in self.flags:
             _set_training_flag(module, training and id(module) not in self.ids)
         return self.restore
@@ -69,7 +74,7 @@ class _Switch:
     def restore(self) -> None:
         for module_id in self.ids:
             del _switches[module_id]
-        values = self._copy_values() + self.values  # Those that `eval()` changed come last.
+        values = self._copy_values()  # `functional_call` may have swapped in others at first.
         try:
             for module, training in self.overriding:
                 if module.training != training:
@@ -80,19 +85,24 @@ class _Switch:
             for tensor, requires_grad in self.requires_grad:
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad = requires_grad
-            for tensor, value in values:
-                tensor.data.copy_(value)
+            self._record_changes(values)
+            for tensor, value in values + self.values:
+                if id(tensor) in self.changed_ids:
+                    tensor.data.copy_(value)
 
 
-def switch_to_eval(tree: list[nn.Module], restores: list[Restore]) -> list[nn.Module]:
+def switch_to_eval(
+    tree: list[nn.Module], restores: list[Restore], holder: nn.Module | None = None
+) -> list[nn.Module]:
     """Switches `tree`, whose root comes first, and appends what undoes it to `restores`. A module
-    in eval mode keeps the layers that its user put in train mode; those are returned."""
+    in eval mode keeps the layers that its user put in train mode; those are returned.
+    `holder` is a module in which a pass has registered the root."""
     with LOCK:
         modules = [module for module in tree if module.training or id(module) in _switches]
         if not modules:
             return []
-        kept_ids: set[int] = set()
-        for module in tree if len(modules) < len(tree) else ():  # Parents precede their children.
+        kept_ids = set() if holder is None or id(holder) in _switches else {id(tree[0])}
+        for module in tree if kept_ids or len(modules) < len(tree) else ():  # Parents come first.
             if id(module) in kept_ids or not (module.training or id(module) in _switches):
                 kept_ids.update(map(id, private_api.get_children(module)))
         switches = {_switches[id(module)] for module in modules if id(module) in _switches}

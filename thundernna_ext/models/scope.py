@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import takewhile
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
 
 import torch
 from torch import fx, nn
@@ -17,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._native import private_api
 from .attributes import AttributeSnapshot
-from .construction import observe_construction
+from .construction import BuiltModules, observe_construction
 from .inventory import ModelInventory
 from .modes import switch_to_eval
 from .shared_state import Restore, acquire_state
@@ -42,16 +41,17 @@ def is_autocast_enabled(device: torch.device) -> bool:
 def _observe_call(module: nn.Module, _: Any) -> None:
     scope = None if torch.compiler.is_compiling() else _thread_state.scope
     if scope is not None and id(module) not in scope.called_ids:
-        if id(module) in scope.built_modules:
+        if id(module) in scope.built.modules:
+            scope.built.record_call(module)
             return
         if id(module) not in scope.inventory.module_ids:
             scope.prepare_callers(module)
         scope.prepare_module(module)
 
 
-def _record_construction(module: Any) -> None:
-    if module is not None and (scope := _thread_state.scope) is not None:
-        scope.built_modules[id(module)] = module
+def _record_construction(module: nn.Module) -> None:
+    if (scope := _thread_state.scope) is not None:
+        scope.built.modules[id(module)] = module
 
 
 def _refuse_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -96,8 +96,8 @@ class ModelScope:
         self.called_ids: set[int] = set()
         self.training_layers: list[nn.Module] = []  # Those that the caller keeps in train mode.
         self.unregistered_modules: list[nn.Module] = []
-        # Those that a pass builds, such as an inline `nn.Dropout()`, are left as they are built.
-        self.built_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.built = BuiltModules()
+        self._has_kept_modules = self._rebuilds_modules = False
         self.attributes: AttributeSnapshot | None = None  # Taken by the probe.
         self.guard: StateGuard | None = None
         self._has_late_switch = False  # A module left train mode after its own code had begun.
@@ -123,33 +123,38 @@ class ModelScope:
 
     def run(self, function: Callable[[], Any], batch_size: int) -> Any:
         """Calls `function`, which runs the model once. It is called again if that pass was not the
-        caller's model in eval mode, or was the first to write a weight."""
-        output, is_stale = self._run_pass(function, batch_size)
+        caller's model in eval mode, or was the first to write a weight or to keep a new module."""
+        output, is_stale, keeps_modules = self._run_pass(function, batch_size)
+        if keeps_modules:
+            output, is_stale, self._rebuilds_modules = self._run_pass(function, batch_size)
         return self._run_pass(function, batch_size)[0] if is_stale else output
 
-    def _run_pass(self, function: Callable[[], Any], batch_size: int) -> tuple[Any, bool]:
+    def _run_pass(self, function: Callable[[], Any], batch_size: int) -> tuple[Any, bool, bool]:
         guard, outer_scope, has_write = self.guard, _thread_state.scope, False
         _thread_state.scope, self._has_late_switch = self, False
-        is_guarded = self._batch_sizes[batch_size] < _GUARDED_PASS_COUNT and self._allows_guard()
-        self._batch_sizes[batch_size] += is_guarded
+        key, limit = (0, 1) if self._guard_changes_output() else (batch_size, _GUARDED_PASS_COUNT)
+        is_guarded = guard is not None and self._batch_sizes[key] < limit
+        self._batch_sizes[key] += is_guarded
         try:
             with guard if guard and is_guarded else nullcontext():
                 output = function()
         finally:
             _thread_state.scope = outer_scope
+            keeps_modules = not self._rebuilds_modules and self.built.revert_kept_modules()
+            self._has_kept_modules |= keeps_modules
+            self.built.clear()
             if guard and (is_guarded or guard.running_modules):
                 with private_api.disable_torch_functions():
                     has_write = guard.finish_pass(restores_buffers=self._has_late_switch)
                     if has_write and self.attributes is not None:  # A flag may record the write.
                         self.attributes.accept_changes()
-        has_other_path = is_guarded and not self._allows_guard()
-        return output, has_write or has_other_path or self._has_late_switch
+        has_other_path = is_guarded and self._guard_changes_output()
+        return output, has_write or has_other_path or self._has_late_switch, keeps_modules
 
-    def _allows_guard(self) -> bool:
+    def _guard_changes_output(self) -> bool:
         """Any mode turns off attention's inference path, which pads with other values."""
-        return self.guard is not None and (
-            torch.is_grad_enabled() or not self.inventory.has_module_type(nn.MultiheadAttention)
-        )
+        is_inference = self.guard is not None and not torch.is_grad_enabled()
+        return is_inference and self.inventory.has_module_type(nn.MultiheadAttention)
 
     def check_state(self) -> None:
         if self.guard and (names := self.guard.find_changes()):
@@ -159,8 +164,12 @@ class ModelScope:
         """Called before the first pass of `module`."""
         if id(module) not in self.inventory.module_ids:
             self.unregistered_modules.append(module)
+            if (is_running := _thread_state.scope is self) and module.training:
+                self.built.validate_observation(module)
+            candidates = reversed(self.inventory.modules if self._has_kept_modules else ())
+            holder = next((each for each in candidates if module in each.modules()), None)
             with private_api.disable_torch_functions():
-                self._add_modules(self.inventory.add_tree(module), _thread_state.scope is self)
+                self._add_modules(self.inventory.add_tree(module), is_running, holder)
         is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
         self.called_ids.update(map(id, module.modules() if is_opaque else [module]))
         self._switch_training_layers(self.called_ids)
@@ -179,8 +188,8 @@ class ModelScope:
         for frame in reversed([frame for frame in frames if frame.f_code.co_argcount]):
             owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
             is_method = isinstance(owner, nn.Module) and hasattr(type(owner), frame.f_code.co_name)
-            is_known = id(owner) in self.inventory.module_ids or id(owner) in self.built_modules
-            if is_method and not is_known:
+            is_known = id(owner) in self.inventory.module_ids or id(owner) in self.built.modules
+            if is_method and not is_known and hasattr(owner, "training"):  # It is initialized.
                 self._has_late_switch |= owner.training and owner is not callee
                 self.prepare_module(owner)
 
@@ -206,8 +215,10 @@ class ModelScope:
         if inventory.is_stock:
             self._switch_training_layers(inventory.module_ids)
 
-    def _add_modules(self, modules: list[nn.Module], is_running: bool) -> None:
-        self.training_layers += switch_to_eval(modules, self._restores)
+    def _add_modules(
+        self, modules: list[nn.Module], is_running: bool, holder: nn.Module | None = None
+    ) -> None:
+        self.training_layers += switch_to_eval(modules, self._restores, holder)
         if self.guard is not None:
             self.guard.add_modules(modules, is_running)
         if self.attributes is not None:
