@@ -147,12 +147,8 @@ TABLES = {
 def format_value(value, metric):
     if not isinstance(value, float):
         return "" if value is None else str(value)
-    if (
-        metric == "eps"
-        and abs(value * 255 - round(value * 255)) < 1e-9
-        and value != round(value, 4)
-    ):
-        return f"{round(value * 255)}/255"
+    if metric == "eps" and value != round(value, 4):
+        return f"{value * 255:g}/255"
     if metric.endswith("seconds"):
         factor, unit = (1, "s") if value >= 1 else (1e3, "ms")
         return f"{format_value(value * factor, '')} {unit}"
