@@ -14,7 +14,7 @@ from torch import nn
 from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
 from tests.models.test_changing_models import Integrator
-from tests.models.test_model_state import get_state
+from tests.models.test_model_state import MergingLinear, get_state
 from tests.toys import WrappedModel
 from thundernna_ext import adversarial_loss, attack
 
@@ -107,18 +107,75 @@ def test_statistics_that_a_loader_calibrates_are_kept():
     assert get_state(load_model()) == get_state(create_model())
 
 
-def test_lazy_batch_norm_counts_only_training_passes():
+@pytest.mark.parametrize("build", [functools.partial(nn.BatchNorm2d, 1), nn.LazyBatchNorm2d])
+def test_lazy_batch_norm_counts_only_training_passes(build):
     inner, images, labels = create_linear_case()
-    model = WrappedModel(inner, lambda x: get_or_register(model, lambda: nn.BatchNorm2d(1))(x))
+    model = WrappedModel(inner, lambda x: get_or_register(model, build)(x))
     adversarial_loss(model.train(), images, labels, eps=EPS)
     assert model.layer.num_batches_tracked == 1
+    assert model.layer.running_mean.item() == pytest.approx(0.1 * images.mean().item(), abs=0.005)
 
 
-def test_state_in_a_module_that_a_pass_keeps_is_refused():
+def test_state_in_a_kept_module_is_refused_with_its_loaded_weights_intact():
     inner, images, labels = create_linear_case()
-    load_model = functools.cache(lambda: Integrator(inner, "attribute"))
+
+    @functools.cache
+    def load_model():
+        model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10))
+        model.load_state_dict(inner.state_dict())
+        return Integrator(model, "attribute"), model
+
     with pytest.raises(ValueError, match=r"Integrator\.potential"):
-        evaluate_batch(lambda x: load_model()(x), images, labels, EPS)
+        evaluate_batch(lambda x: load_model()[0](x), images, labels, EPS)
+    assert get_state(load_model()[1]) == get_state(inner)
+
+
+def test_cached_layer_that_merges_in_eval_mode_is_accepted():
+    load_layer, images = functools.cache(lambda: MergingLinear(4, 3)), torch.rand(6, 4)
+    first, second = (attack(lambda x: load_layer()(x), images, eps=EPS) for _ in range(2))
+    assert torch.equal(first, second) and load_layer().training
+
+
+def test_kept_batch_norm_with_several_updates_is_refused():
+    inner, images, labels = create_linear_case()
+    load_layer = functools.cache(lambda: nn.BatchNorm2d(1))
+    with pytest.raises(ValueError, match="BatchNorm2d and ran it 2 times"):
+        evaluate_batch(lambda x: inner(load_layer()(load_layer()(x))), images, labels, EPS)
+
+
+def test_statistics_that_are_loaded_after_a_dry_run_are_kept():
+    (inner, images, labels), trained = create_linear_case(), nn.BatchNorm2d(1)
+    for _ in range(5):
+        trained(images)
+
+    @functools.cache
+    def load_layers():
+        layers = nn.BatchNorm2d(1), nn.BatchNorm2d(1)
+        for layer in layers:
+            layer(torch.zeros_like(images))
+            layer.load_state_dict(trained.state_dict())
+        return layers
+
+    attack(lambda x: inner(load_layers()[0](x)), images, labels, eps=EPS)
+    assert list(map(get_state, load_layers())) == [get_state(trained)] * 2
+
+
+class LazyScale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.is_ready = nn.Buffer(torch.zeros(())), False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.scale.fill_(1)
+            self.is_ready = True
+        return x * self.scale
+
+
+def test_buffer_that_a_kept_module_initializes_stays():
+    (inner, images, labels), load_layer = create_linear_case(), functools.cache(LazyScale)
+    counts = count_by_evaluation(lambda x: inner(load_layer()(x)), images, labels)
+    assert counts == count_exactly(inner, images, labels)
 
 
 class InlineScale(nn.Module):

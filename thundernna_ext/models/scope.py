@@ -130,7 +130,7 @@ class ModelScope:
         return self._run_pass(function, batch_size)[0] if is_stale else output
 
     def _run_pass(self, function: Callable[[], Any], batch_size: int) -> tuple[Any, bool, bool]:
-        guard, outer_scope, has_write = self.guard, _thread_state.scope, False
+        guard, outer_scope, has_write, is_kept = self.guard, _thread_state.scope, False, False
         _thread_state.scope, self._has_late_switch = self, False
         key, limit = (0, 1) if self._guard_changes_output() else (batch_size, _GUARDED_PASS_COUNT)
         is_guarded = guard is not None and self._batch_sizes[key] < limit
@@ -140,16 +140,18 @@ class ModelScope:
                 output = function()
         finally:
             _thread_state.scope = outer_scope
-            keeps_modules = not self._rebuilds_modules and self.built.revert_kept_modules()
-            self._has_kept_modules |= keeps_modules
-            self.built.clear()
+            if guard:
+                is_kept, parameters = self.built.finish_pass()
+                guard.forget_writes(parameters)
+                self._has_kept_modules |= is_kept
             if guard and (is_guarded or guard.running_modules):
                 with private_api.disable_torch_functions():
                     has_write = guard.finish_pass(restores_buffers=self._has_late_switch)
                     if has_write and self.attributes is not None:  # A flag may record the write.
                         self.attributes.accept_changes()
         has_other_path = is_guarded and self._guard_changes_output()
-        return output, has_write or has_other_path or self._has_late_switch, keeps_modules
+        is_stale = has_write or has_other_path or self._has_late_switch
+        return output, is_stale, is_kept and not self._rebuilds_modules
 
     def _guard_changes_output(self) -> bool:
         """Any mode turns off attention's inference path, which pads with other values."""
@@ -169,6 +171,7 @@ class ModelScope:
             candidates = reversed(self.inventory.modules if self._has_kept_modules else ())
             holder = next((each for each in candidates if module in each.modules()), None)
             with private_api.disable_torch_functions():
+                self.built.revert_updates(module)
                 self._add_modules(self.inventory.add_tree(module), is_running, holder)
         is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
         self.called_ids.update(map(id, module.modules() if is_opaque else [module]))

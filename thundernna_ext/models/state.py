@@ -128,6 +128,12 @@ class StateGuard(TorchFunctionMode):
                         self._originals[id(owner)] = _Snapshot([owner])
         return func(*args, **kwargs)
 
+    def forget_writes(self, parameters: list[Tensor]) -> None:
+        """For those that this pass has created: their original values are uninitialized memory."""
+        if parameters:
+            for key in set(map(id, parameters)) - set(map(id, self._first_tensors.values())):
+                self._originals.pop(key, None)
+
     def finish_pass(self, restores_buffers: bool) -> bool:
         """Returns whether this pass was the first to write or replace a weight."""
         modules, self.running_modules = self.running_modules, []
