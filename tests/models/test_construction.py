@@ -122,6 +122,8 @@ def test_state_in_a_kept_module_is_refused_with_its_loaded_weights_intact():
     @functools.cache
     def load_model():
         model = nn.Sequential(nn.Flatten(), nn.Linear(36, 10))
+        nn.init.zeros_(model[1].weight)
+        model[1].weight = nn.Parameter(model[1].weight.data)  # As weight_norm shares its storage.
         model.load_state_dict(inner.state_dict())
         return Integrator(model, "attribute"), model
 
@@ -139,13 +141,14 @@ def test_cached_layer_that_merges_in_eval_mode_is_accepted():
 def test_kept_batch_norm_with_several_updates_is_refused():
     inner, images, labels = create_linear_case()
     load_layer = functools.cache(lambda: nn.BatchNorm2d(1))
-    with pytest.raises(ValueError, match="BatchNorm2d and ran it 2 times"):
+    with pytest.raises(ValueError, match="BatchNorm2d and ran it several times"):
         evaluate_batch(lambda x: inner(load_layer()(load_layer()(x))), images, labels, EPS)
 
 
-def test_statistics_that_are_loaded_after_a_dry_run_are_kept():
+@pytest.mark.parametrize("batch_count", [1, 5])
+def test_statistics_that_are_loaded_after_a_dry_run_are_kept(batch_count):
     (inner, images, labels), trained = create_linear_case(), nn.BatchNorm2d(1)
-    for _ in range(5):
+    for _ in range(batch_count):
         trained(images)
 
     @functools.cache
@@ -158,6 +161,25 @@ def test_statistics_that_are_loaded_after_a_dry_run_are_kept():
 
     attack(lambda x: inner(load_layers()[0](x)), images, labels, eps=EPS)
     assert list(map(get_state, load_layers())) == [get_state(trained)] * 2
+
+
+def test_first_pass_that_raises_leaves_the_statistics_as_built():
+    images, load_layer = create_linear_case()[1], functools.cache(lambda: nn.BatchNorm2d(1))
+    with pytest.raises(KeyError):
+        attack(lambda x: {}[load_layer()(x).shape], images[:1], eps=EPS)
+    assert get_state(load_layer()) == get_state(nn.BatchNorm2d(1))
+
+
+def test_inline_batch_norm_without_statistics():
+    inner, images, labels = create_linear_case()
+
+    def run_model(x):
+        layer = nn.BatchNorm1d(10)
+        layer.running_mean = layer.running_var = None
+        return layer(inner(x))
+
+    tracked = lambda x: nn.BatchNorm1d(10)(inner(x))  # noqa: E731
+    assert torch.equal(*(attack(each, images, labels, eps=EPS) for each in (run_model, tracked)))
 
 
 class LazyScale(nn.Module):

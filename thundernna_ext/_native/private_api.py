@@ -69,6 +69,7 @@ def register_quiet_pre_hook(hook: Callable[..., None]) -> Callable[[], Any]:
     return remove_hook
 
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
 replicate = nn.Module._replicate_for_data_parallel
 
 

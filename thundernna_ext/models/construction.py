@@ -13,13 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from .._native import private_api
 from .shared_state import Restore
-from .state import ModelStateError
 
 _UNRESERVED_TOOL_IDS = 3, 4
-_BATCH_NORMS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
-)
 
 
 def observe_construction(callback: Callable[[nn.Module], None]) -> Restore:
@@ -49,18 +44,36 @@ def observe_construction(callback: Callable[[nn.Module], None]) -> Restore:
     return stop_observing
 
 
-def _updates_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _BATCH_NORMS) and module.training and module.track_running_stats
+def _updates_statistics(module: Any) -> bool:
+    return (
+        isinstance(module, private_api.BatchNorm)
+        and module.training
+        and all(each is not None for each in _get_statistics(module))
+    )
 
 
 def _get_statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     return layer.running_mean, layer.running_var, layer.num_batches_tracked
 
 
-def _copy_statistics(layer: nn.Module) -> list[Tensor]:
-    """A lazy layer's are the values that its first call initializes them to."""
-    pairs = zip(_get_statistics(layer), (0, 1, 0), strict=True)
-    return [torch.tensor(value) if is_lazy(each) else each.clone() for each, value in pairs]
+def _get_version(layer: Any) -> int | None:
+    """Loading increments it, and the batch norm kernel does not. None if there is none."""
+    tensor = layer.running_mean
+    return None if is_lazy(tensor) or tensor.is_inference() else private_api.get_version(tensor)
+
+
+class _Updates:
+    """A batch norm's statistics before `count` calls in train mode."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        pairs = zip(_get_statistics(layer), (0, 1, 0), strict=True)  # A lazy layer's first values.
+        self.values = [torch.tensor(value) if is_lazy(t) else t.clone() for t, value in pairs]
+        self.version, self.count = _get_version(layer), 0
+
+    def is_current(self, layer: Any) -> bool:
+        """False if other values have been loaded since. Some subclasses count no calls."""
+        increment = int(layer.num_batches_tracked) - int(self.values[-1])
+        return increment in (0, self.count) and self.version in (None, _get_version(layer))
 
 
 class BuiltModules:
@@ -70,15 +83,14 @@ class BuiltModules:
     def __init__(self) -> None:
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # By id.
         self._called_ids: set[int] = set()
-        # For each batch norm: its buffers, and its count of train-mode calls since they were set.
-        self._updates: WeakKeyDictionary[nn.Module, tuple[list[Tensor], int]] = WeakKeyDictionary()
+        self._updates: WeakKeyDictionary[nn.Module, _Updates] = WeakKeyDictionary()
 
     def record_call(self, module: nn.Module) -> None:
         self._called_ids.add(id(module))
         if _updates_statistics(module):
             with private_api.disable_torch_functions():
-                values, count = self._pop_updates(module)
-                self._updates[module] = values or _copy_statistics(module), count + 1
+                updates = self._updates[module] = self._pop_updates(module) or _Updates(module)
+                updates.count += 1
 
     def finish_pass(self) -> tuple[bool, list[Tensor]]:
         """Whether a module that ran has outlived the pass, and the parameters of all that have."""
@@ -88,26 +100,22 @@ class BuiltModules:
         is_kept = any(id(module) in called_ids for module in modules)
         return is_kept, private_api.get_own_tensors(modules)[0]
 
-    def revert_updates(self, root: nn.Module) -> None:
-        """Before a kept module is switched to eval mode, undoes what its first pass recorded."""
-        for module in root.modules() if self._updates else ():
-            if not _updates_statistics(module):
-                continue
-            values, count = self._pop_updates(module)
-            if count > 1:  # The calls may be the attack's, or a calibration.
-                raise ModelStateError(
-                    f"The first pass built a {type(module).__name__} and ran it {count} times in "
-                    "train mode, which changed its statistics. Build the model again, and either "
-                    "do so before this call or call eval() where it is built."
-                )
-            for buffer, value in zip(_get_statistics(module), values, strict=True) if count else ():
-                buffer.data.copy_(value)
+    def revert_updates(self, root: nn.Module | None = None) -> list[str]:
+        """Undoes the update of each kept batch norm under `root`, or of all. Names those that had
+        several, which may be a calibration."""
+        names = []
+        for module in list(root.modules() if root is not None and self._updates else self._updates):
+            if (updates := self._pop_updates(module)) and updates.count > 1:
+                names.append(type(module).__name__)
+            elif updates:
+                for buffer, value in zip(_get_statistics(module), updates.values, strict=True):
+                    with torch.inference_mode(buffer.is_inference()):
+                        buffer.data.copy_(value)
+        return names
 
-    def _pop_updates(self, module: Any) -> tuple[list[Tensor], int]:
-        """Nothing if the counter shows that other values were loaded since."""
-        values, count = self._updates.pop(module, ([], 0))
-        is_current = count and bool(module.num_batches_tracked == values[-1] + count)
-        return (values, count) if is_current else ([], 0)
+    def _pop_updates(self, module: nn.Module) -> _Updates | None:
+        updates = self._updates.pop(module, None) if _updates_statistics(module) else None
+        return updates if updates and updates.is_current(module) else None
 
     def validate_observation(self, module: nn.Module) -> None:
         """Raises if constructions go unreported, so that `module` may have been built."""

@@ -114,6 +114,8 @@ class ModelScope:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             names = self.guard.finish(error_type is ModelStateError) if self.guard else []
+            if self.guard is not None:  # A pass that raised may have been the last.
+                self.built.revert_updates()
             if self.attributes is not None and (names or error_type is ModelStateError):
                 self.attributes.restore(reverts_accepted=True)
         finally:
@@ -142,7 +144,8 @@ class ModelScope:
             _thread_state.scope = outer_scope
             if guard:
                 is_kept, parameters = self.built.finish_pass()
-                guard.forget_writes(parameters)
+                with private_api.disable_torch_functions():
+                    guard.forget_writes(parameters)
                 self._has_kept_modules |= is_kept
             if guard and (is_guarded or guard.running_modules):
                 with private_api.disable_torch_functions():
@@ -171,7 +174,12 @@ class ModelScope:
             candidates = reversed(self.inventory.modules if self._has_kept_modules else ())
             holder = next((each for each in candidates if module in each.modules()), None)
             with private_api.disable_torch_functions():
-                self.built.revert_updates(module)
+                if names := self.built.revert_updates(module):
+                    raise ModelStateError(
+                        f"The first pass built a {names[0]} and ran it several times in train "
+                        "mode, which changed its statistics. Build the model again, and either do "
+                        "so before this call or call eval() where it is built."
+                    )
                 self._add_modules(self.inventory.add_tree(module), is_running, holder)
         is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
         self.called_ids.update(map(id, module.modules() if is_opaque else [module]))

@@ -22,6 +22,10 @@ def is_dense(tensor: Any) -> bool:
     )
 
 
+def _get_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _pack_bytes(tensors: list[Tensor]) -> Tensor:
     """One copy of tensors of the same dtype and device. As bytes, NaN equals itself."""
     flat = [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
@@ -101,7 +105,7 @@ class StateGuard(TorchFunctionMode):
                     continue
                 has_replacement = True
             self._first_tensors.setdefault(key, tensor)
-            self._tensors_by_address[tensor.untyped_storage().data_ptr()] = tensor
+            self._tensors_by_address[_get_address(tensor)] = tensor
             if type(tensor) is Tensor:
                 groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
             elif not tensor.is_inference():
@@ -120,7 +124,7 @@ class StateGuard(TorchFunctionMode):
             with private_api.disable_torch_functions():
                 for tensor in filter(is_dense, iterate_tensors([kwargs.get("out", args[:1])])):
                     address, is_weight = (
-                        tensor.untyped_storage().data_ptr(),
+                        _get_address(tensor),
                         tensor.is_leaf and tensor.requires_grad,
                     )
                     owner = tensor if is_weight else self._tensors_by_address.get(address)
@@ -130,9 +134,11 @@ class StateGuard(TorchFunctionMode):
 
     def forget_writes(self, parameters: list[Tensor]) -> None:
         """For those that this pass has created: their original values are uninitialized memory."""
-        if parameters:
-            for key in set(map(id, parameters)) - set(map(id, self._first_tensors.values())):
-                self._originals.pop(key, None)
+        addresses = set(map(_get_address, filter(is_dense, parameters)))
+        for key, snapshot in list(self._originals.items()):
+            address = _get_address(snapshot.tensors[0])
+            if address in addresses and address not in self._tensors_by_address:
+                del self._originals[key]
 
     def finish_pass(self, restores_buffers: bool) -> bool:
         """Returns whether this pass was the first to write or replace a weight."""
