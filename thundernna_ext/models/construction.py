@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from .._native import private_api
 from .shared_state import Restore
+from .state import restore_values
 
 _UNRESERVED_TOOL_IDS = 3, 4
 
@@ -57,23 +58,23 @@ def _get_statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _get_version(layer: Any) -> int | None:
-    """Loading increments it, and the batch norm kernel does not. None if there is none."""
+    """`load_state_dict` increments it, and the kernel does not. None for a tensor without one."""
     tensor = layer.running_mean
     return None if is_lazy(tensor) or tensor.is_inference() else private_api.get_version(tensor)
 
 
-class _Updates:
-    """A batch norm's statistics before `count` calls in train mode."""
+class _BatchNormUpdates:
+    """A batch norm's statistics before `call_count` calls in train mode."""
 
     def __init__(self, layer: nn.Module) -> None:
         pairs = zip(_get_statistics(layer), (0, 1, 0), strict=True)  # A lazy layer's first values.
         self.values = [torch.tensor(value) if is_lazy(t) else t.clone() for t, value in pairs]
-        self.version, self.count = _get_version(layer), 0
+        self.version, self.call_count = _get_version(layer), 0
 
     def is_current(self, layer: Any) -> bool:
         """False if other values have been loaded since. Some subclasses count no calls."""
         increment = int(layer.num_batches_tracked) - int(self.values[-1])
-        return increment in (0, self.count) and self.version in (None, _get_version(layer))
+        return increment in (0, self.call_count) and self.version in (None, _get_version(layer))
 
 
 class BuiltModules:
@@ -83,14 +84,16 @@ class BuiltModules:
     def __init__(self) -> None:
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # By id.
         self._called_ids: set[int] = set()
-        self._updates: WeakKeyDictionary[nn.Module, _Updates] = WeakKeyDictionary()
+        self._updates: WeakKeyDictionary[nn.Module, _BatchNormUpdates] = WeakKeyDictionary()
 
     def record_call(self, module: nn.Module) -> None:
         self._called_ids.add(id(module))
         if _updates_statistics(module):
             with private_api.disable_torch_functions():
-                updates = self._updates[module] = self._pop_updates(module) or _Updates(module)
-                updates.count += 1
+                updates = self._updates[module] = self._pop_updates(module) or _BatchNormUpdates(
+                    module
+                )
+                updates.call_count += 1
 
     def finish_pass(self) -> tuple[bool, list[Tensor]]:
         """Whether a module that ran has outlived the pass, and the parameters of all that have."""
@@ -103,17 +106,18 @@ class BuiltModules:
     def revert_updates(self, root: nn.Module | None = None) -> list[str]:
         """Undoes the update of each kept batch norm under `root`, or of all. Names those that had
         several, which may be a calibration."""
+        if not self._updates:
+            return []
         names = []
-        for module in list(root.modules() if root is not None and self._updates else self._updates):
-            if (updates := self._pop_updates(module)) and updates.count > 1:
+        for module in list(self._updates if root is None else root.modules()):
+            if (updates := self._pop_updates(module)) and updates.call_count > 1:
                 names.append(type(module).__name__)
             elif updates:
-                for buffer, value in zip(_get_statistics(module), updates.values, strict=True):
-                    with torch.inference_mode(buffer.is_inference()):
-                        buffer.data.copy_(value)
+                pairs = zip(_get_statistics(module), updates.values, strict=True)
+                restore_values((buffer, value.expand_as(buffer)) for buffer, value in pairs)
         return names
 
-    def _pop_updates(self, module: nn.Module) -> _Updates | None:
+    def _pop_updates(self, module: nn.Module) -> _BatchNormUpdates | None:
         updates = self._updates.pop(module, None) if _updates_statistics(module) else None
         return updates if updates and updates.is_current(module) else None
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._native import private_api
 from .inventory import is_stock_type
 from .shared_state import LOCK, Restore, acquire_state
-from .state import is_dense
+from .state import is_dense, restore_values
 
 _switches: dict[int, "_Switch"] = {}  # By the id of each module that some call has switched.
 
@@ -86,22 +86,20 @@ class _Switch:
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad = requires_grad
             self._record_changes(values)
-            for tensor, value in values + self.values:
-                if id(tensor) in self.changed_ids:
-                    tensor.data.copy_(value)
+            restore_values(pair for pair in values + self.values if id(pair[0]) in self.changed_ids)
 
 
 def switch_to_eval(
-    tree: list[nn.Module], restores: list[Restore], holder: nn.Module | None = None
+    tree: list[nn.Module], restores: list[Restore], ancestor: nn.Module | None = None
 ) -> list[nn.Module]:
     """Switches `tree`, whose root comes first, and appends what undoes it to `restores`. A module
     in eval mode keeps the layers that its user put in train mode; those are returned.
-    `holder` is a module in which a pass has registered the root."""
+    `ancestor` is a module in which a pass has registered the root."""
     with LOCK:
         modules = [module for module in tree if module.training or id(module) in _switches]
         if not modules:
             return []
-        kept_ids = set() if holder is None or id(holder) in _switches else {id(tree[0])}
+        kept_ids = set() if ancestor is None or id(ancestor) in _switches else {id(tree[0])}
         for module in tree if kept_ids or len(modules) < len(tree) else ():  # Parents come first.
             if id(module) in kept_ids or not (module.training or id(module) in _switches):
                 kept_ids.update(map(id, private_api.get_children(module)))

@@ -102,7 +102,7 @@ class ModelScope:
         self.guard: StateGuard | None = None
         self._has_late_switch = False  # A module left train mode after its own code had begun.
         self._restores: list[Restore] = []
-        self._batch_sizes: Counter[int] = Counter()
+        self._guarded_pass_counts: Counter[int] = Counter()
 
     def __enter__(self) -> None:
         try:
@@ -114,8 +114,7 @@ class ModelScope:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             names = self.guard.finish(error_type is ModelStateError) if self.guard else []
-            if self.guard is not None:  # A pass that raised may have been the last.
-                self.built.revert_updates()
+            self.built.revert_updates()  # A pass that raised may have been the last.
             if self.attributes is not None and (names or error_type is ModelStateError):
                 self.attributes.restore(reverts_accepted=True)
         finally:
@@ -132,34 +131,43 @@ class ModelScope:
         return self._run_pass(function, batch_size)[0] if is_stale else output
 
     def _run_pass(self, function: Callable[[], Any], batch_size: int) -> tuple[Any, bool, bool]:
-        guard, outer_scope, has_write, is_kept = self.guard, _thread_state.scope, False, False
+        """The output, whether it is stale, and whether the pass has kept a module that it built."""
+        guard, outer_scope = self.guard, _thread_state.scope
+        is_guarded = guard is not None and self._count_guarded_pass(batch_size)
         _thread_state.scope, self._has_late_switch = self, False
-        key, limit = (0, 1) if self._guard_changes_output() else (batch_size, _GUARDED_PASS_COUNT)
-        is_guarded = guard is not None and self._batch_sizes[key] < limit
-        self._batch_sizes[key] += is_guarded
         try:
             with guard if guard and is_guarded else nullcontext():
                 output = function()
         finally:
             _thread_state.scope = outer_scope
-            if guard:
-                is_kept, parameters = self.built.finish_pass()
-                with private_api.disable_torch_functions():
-                    guard.forget_writes(parameters)
-                self._has_kept_modules |= is_kept
-            if guard and (is_guarded or guard.running_modules):
-                with private_api.disable_torch_functions():
-                    has_write = guard.finish_pass(restores_buffers=self._has_late_switch)
-                    if has_write and self.attributes is not None:  # A flag may record the write.
-                        self.attributes.accept_changes()
-        has_other_path = is_guarded and self._guard_changes_output()
+            has_write, is_kept = self._finish_pass(guard, is_guarded) if guard else (False, False)
+        has_other_path = is_guarded and self._guard_changes_output()  # It may have found attention.
         is_stale = has_write or has_other_path or self._has_late_switch
         return output, is_stale, is_kept and not self._rebuilds_modules
 
+    def _count_guarded_pass(self, batch_size: int) -> bool:
+        """False once the limit is reached. All passes whose output the guard changes share one."""
+        key, limit = (0, 1) if self._guard_changes_output() else (batch_size, _GUARDED_PASS_COUNT)
+        is_guarded = self._guarded_pass_counts[key] < limit
+        self._guarded_pass_counts[key] += is_guarded
+        return is_guarded
+
+    def _finish_pass(self, guard: StateGuard, is_guarded: bool) -> tuple[bool, bool]:
+        """Whether the pass was the first to write a weight, and whether it kept a new module."""
+        has_write, (is_kept, parameters) = False, self.built.finish_pass()
+        self._has_kept_modules |= is_kept
+        with private_api.disable_torch_functions():
+            if parameters:
+                guard.discard_snapshots(parameters)
+            if is_guarded or guard.running_modules:
+                has_write = guard.finish_pass(restores_buffers=self._has_late_switch)
+            if has_write and self.attributes is not None:  # A flag may record the write.
+                self.attributes.accept_changes()
+        return has_write, is_kept
+
     def _guard_changes_output(self) -> bool:
         """Any mode turns off attention's inference path, which pads with other values."""
-        is_inference = self.guard is not None and not torch.is_grad_enabled()
-        return is_inference and self.inventory.has_module_type(nn.MultiheadAttention)
+        return not torch.is_grad_enabled() and self.inventory.has_module_type(nn.MultiheadAttention)
 
     def check_state(self) -> None:
         if self.guard and (names := self.guard.find_changes()):
@@ -172,7 +180,7 @@ class ModelScope:
             if (is_running := _thread_state.scope is self) and module.training:
                 self.built.validate_observation(module)
             candidates = reversed(self.inventory.modules if self._has_kept_modules else ())
-            holder = next((each for each in candidates if module in each.modules()), None)
+            ancestor = next((each for each in candidates if module in each.modules()), None)
             with private_api.disable_torch_functions():
                 if names := self.built.revert_updates(module):
                     raise ModelStateError(
@@ -180,7 +188,7 @@ class ModelScope:
                         "mode, which changed its statistics. Build the model again, and either do "
                         "so before this call or call eval() where it is built."
                     )
-                self._add_modules(self.inventory.add_tree(module), is_running, holder)
+                self._add_modules(self.inventory.add_tree(module), is_running, ancestor)
         is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
         self.called_ids.update(map(id, module.modules() if is_opaque else [module]))
         self._switch_training_layers(self.called_ids)
@@ -227,9 +235,9 @@ class ModelScope:
             self._switch_training_layers(inventory.module_ids)
 
     def _add_modules(
-        self, modules: list[nn.Module], is_running: bool, holder: nn.Module | None = None
+        self, modules: list[nn.Module], is_running: bool, ancestor: nn.Module | None = None
     ) -> None:
-        self.training_layers += switch_to_eval(modules, self._restores, holder)
+        self.training_layers += switch_to_eval(modules, self._restores, ancestor)
         if self.guard is not None:
             self.guard.add_modules(modules, is_running)
         if self.attributes is not None:

@@ -1,6 +1,6 @@
 """Detects a forward pass that changes the model's weights or buffers, and reverts the change."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -60,13 +60,18 @@ def _differs_by_rounding(tensor: Tensor, value: Tensor) -> bool:
     return tensor.allclose(value.to(tensor), max(4 * limits.eps, 1e-5), limits.tiny)
 
 
-def _restore_values(changes: list[tuple[Tensor, Tensor]]) -> None:
+def restore_values(changes: Iterable[tuple[Tensor, Tensor]]) -> None:
     for tensor, value in changes:
         with torch.inference_mode(tensor.is_inference()):
             if tensor.shape == value.shape:
                 tensor.data.copy_(value)
             else:
                 tensor.data = value.clone()
+
+
+def _restore_snapshots(snapshots: list[_Snapshot], tensor_ids: Container[int]) -> None:
+    for snapshot in snapshots:
+        restore_values(pair for pair in snapshot.find_changes() if id(pair[0]) in tensor_ids)
 
 
 class StateGuard(TorchFunctionMode):
@@ -123,17 +128,15 @@ class StateGuard(TorchFunctionMode):
         if is_write and name != "requires_grad":
             with private_api.disable_torch_functions():
                 for tensor in filter(is_dense, iterate_tensors([kwargs.get("out", args[:1])])):
-                    address, is_weight = (
-                        _get_address(tensor),
-                        tensor.is_leaf and tensor.requires_grad,
-                    )
+                    address = _get_address(tensor)
+                    is_weight = tensor.is_leaf and tensor.requires_grad
                     owner = tensor if is_weight else self._tensors_by_address.get(address)
                     if owner is not None and id(owner) not in self._originals:
                         self._originals[id(owner)] = _Snapshot([owner])
         return func(*args, **kwargs)
 
-    def forget_writes(self, parameters: list[Tensor]) -> None:
-        """For those that this pass has created: their original values are uninitialized memory."""
+    def discard_snapshots(self, parameters: list[Tensor]) -> None:
+        """A snapshot of `parameters` that this pass has created holds uninitialized memory."""
         addresses = set(map(_get_address, filter(is_dense, parameters)))
         for key, snapshot in list(self._originals.items()):
             address = _get_address(snapshot.tensors[0])
@@ -145,14 +148,13 @@ class StateGuard(TorchFunctionMode):
         modules, self.running_modules = self.running_modules, []
         has_replacement = self.add_modules(modules, is_running=False)
         if restores_buffers:
-            changes = [pair for each in self._buffers for pair in each.find_changes()]
-            _restore_values([pair for pair in changes if id(pair[0]) in self._get_names()])
+            _restore_snapshots(self._buffers, self._get_names())
         written = [
             each.tensors[0] for each in self._originals.values()
         ] + self._find_unseen_writes()
-        is_first = has_replacement or bool(written and not self._settled)
+        is_first_write = has_replacement or bool(written and not self._settled)
         self._settled |= {id(t): _Snapshot([t]) for t in written if id(t) not in self._settled}
-        return is_first
+        return is_first_write
 
     def find_changes(self, names: dict[int, str] | None = None) -> list[str]:
         """Names each buffer that has changed, and each weight that keeps changing."""
@@ -176,8 +178,7 @@ class StateGuard(TorchFunctionMode):
         names = self._get_names()
         changes = self.find_changes(names)
         if changes or is_refused:
-            for each in (*self._originals.values(), *self._buffers):
-                _restore_values([pair for pair in each.find_changes() if id(pair[0]) in names])
+            _restore_snapshots([*self._originals.values(), *self._buffers], names)
         for module_id, weight, _, grad in self._weights:
             if weight.grad is not grad and (module_id in self._called_ids or id(weight) in names):
                 weight.grad = grad
