@@ -163,6 +163,50 @@ def test_statistics_that_are_loaded_after_a_dry_run_are_kept(batch_count):
     assert list(map(get_state, load_layers())) == [get_state(trained)] * 2
 
 
+def test_statistics_that_are_loaded_into_a_lazy_layer_are_kept():
+    (inner, images, labels), trained = create_linear_case(), nn.BatchNorm2d(1)
+    trained.running_mean.fill_(0.25)
+
+    @functools.cache
+    def load_layer():
+        (layer := nn.LazyBatchNorm2d())(images)
+        layer.load_state_dict(trained.state_dict())
+        return layer
+
+    attack(lambda x: inner(load_layer()(x)), images, labels, eps=EPS)
+    assert get_state(load_layer()) == get_state(trained)
+
+
+def test_layer_that_is_pruned_after_a_dry_run_is_accepted():
+    inner, images, labels = create_linear_case()
+
+    @functools.cache
+    def load_layer():
+        (layer := nn.BatchNorm2d(3, eps=1e-12, affine=False))(images.expand(-1, 3, -1, -1))
+        layer.running_mean, layer.running_var = torch.zeros(1), torch.ones(1)
+        return layer
+
+    counts = count_by_evaluation(lambda x: inner(load_layer()(x)), images, labels)
+    assert counts == count_exactly(inner, images, labels)
+
+
+class PythonBatchNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.detach().mean((0, 2, 3)), self.momentum)
+        return x - self.running_mean
+
+
+@pytest.mark.parametrize("momentum, call_count", [(0.1, 1), (0, 2)])
+def test_kept_subclass_is_judged_by_its_statistics(momentum, call_count):
+    inner, images, labels = create_linear_case()
+    load_layer = functools.cache(lambda: PythonBatchNorm(1, momentum=momentum))
+    model = lambda x: nn.Sequential(*[load_layer()] * call_count, inner)(x)  # noqa: E731
+    assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
+    assert get_state(load_layer()) == get_state(PythonBatchNorm(1))
+    assert not load_layer()._forward_hooks
+
+
 def test_first_pass_that_raises_leaves_the_statistics_as_built():
     images, load_layer = create_linear_case()[1], functools.cache(lambda: nn.BatchNorm2d(1))
     with pytest.raises(KeyError):

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from sys import monitoring
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from .._native import private_api
 from .shared_state import Restore
-from .state import restore_values
+from .state import is_dense, restore_values
 
 _UNRESERVED_TOOL_IDS = 3, 4
 
@@ -49,7 +49,7 @@ def _updates_statistics(module: Any) -> bool:
     return (
         isinstance(module, private_api.BatchNorm)
         and module.training
-        and all(each is not None for each in _get_statistics(module))
+        and all(is_lazy(each) or is_dense(each) for each in _get_statistics(module))
     )
 
 
@@ -57,24 +57,27 @@ def _get_statistics(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
     return layer.running_mean, layer.running_var, layer.num_batches_tracked
 
 
-def _get_version(layer: Any) -> int | None:
-    """`load_state_dict` increments it, and the kernel does not. None for a tensor without one."""
-    tensor = layer.running_mean
-    return None if is_lazy(tensor) or tensor.is_inference() else private_api.get_version(tensor)
+def _copy_statistics(layer: nn.Module) -> list[Tensor]:
+    """A lazy layer's are the values that its first call initializes them to."""
+    pairs = zip(_get_statistics(layer), (0, 1, 0), strict=True)
+    return [torch.tensor(value) if is_lazy(t) else t.detach().clone() for t, value in pairs]
 
 
-class _BatchNormUpdates:
-    """A batch norm's statistics before `call_count` calls in train mode."""
+def _has_statistics(layer: nn.Module, values: list[Tensor]) -> bool:
+    return all(
+        value.shape in ((), tensor.shape)
+        and tensor.allclose(value.to(tensor), rtol=0, atol=0, equal_nan=True)
+        for tensor, value in zip(_get_statistics(layer), values, strict=True)
+        if not is_lazy(tensor)
+    )
 
-    def __init__(self, layer: nn.Module) -> None:
-        pairs = zip(_get_statistics(layer), (0, 1, 0), strict=True)  # A lazy layer's first values.
-        self.values = [torch.tensor(value) if is_lazy(t) else t.clone() for t, value in pairs]
-        self.version, self.call_count = _get_version(layer), 0
 
-    def is_current(self, layer: Any) -> bool:
-        """False if other values have been loaded since. Some subclasses count no calls."""
-        increment = int(layer.num_batches_tracked) - int(self.values[-1])
-        return increment in (0, self.call_count) and self.version in (None, _get_version(layer))
+class _BatchNormUpdates(NamedTuple):
+    """A layer's statistics before and after `call_count` consecutive calls that changed them."""
+
+    before: list[Tensor]
+    after: list[Tensor]
+    call_count: int
 
 
 class BuiltModules:
@@ -88,12 +91,20 @@ class BuiltModules:
 
     def record_call(self, module: nn.Module) -> None:
         self._called_ids.add(id(module))
-        if _updates_statistics(module):
+        if not _updates_statistics(module):
+            return
+        with private_api.disable_torch_functions():
+            values = _copy_statistics(module)
+            before, _, call_count = self._get_updates(module) or (values, values, 0)
+
+        def record_update(layer: nn.Module, *_: Any) -> None:
+            handle.remove()
             with private_api.disable_torch_functions():
-                updates = self._updates[module] = self._pop_updates(module) or _BatchNormUpdates(
-                    module
-                )
-                updates.call_count += 1
+                if not _has_statistics(layer, values):
+                    after = _copy_statistics(layer)
+                    self._updates[layer] = _BatchNormUpdates(before, after, call_count + 1)
+
+        handle = module.register_forward_hook(record_update, always_call=True)
 
     def finish_pass(self) -> tuple[bool, list[Tensor]]:
         """Whether a module that ran has outlived the pass, and the parameters of all that have."""
@@ -110,16 +121,17 @@ class BuiltModules:
             return []
         names = []
         for module in list(self._updates if root is None else root.modules()):
-            if (updates := self._pop_updates(module)) and updates.call_count > 1:
+            if (updates := self._get_updates(module)) and updates.call_count > 1:
                 names.append(type(module).__name__)
             elif updates:
-                pairs = zip(_get_statistics(module), updates.values, strict=True)
+                pairs = zip(_get_statistics(module), updates.before, strict=True)
                 restore_values((buffer, value.expand_as(buffer)) for buffer, value in pairs)
         return names
 
-    def _pop_updates(self, module: nn.Module) -> _BatchNormUpdates | None:
-        updates = self._updates.pop(module, None) if _updates_statistics(module) else None
-        return updates if updates and updates.is_current(module) else None
+    def _get_updates(self, module: nn.Module) -> _BatchNormUpdates | None:
+        """None too if other statistics have been loaded since."""
+        updates = self._updates.get(module) if _updates_statistics(module) else None
+        return updates if updates and _has_statistics(module, updates.after) else None
 
     def validate_observation(self, module: nn.Module) -> None:
         """Raises if constructions go unreported, so that `module` may have been built."""
