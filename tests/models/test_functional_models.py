@@ -9,9 +9,9 @@ from torch.func import functional_call, stack_module_state
 
 from tests.models.interfaces import each_interface, evaluate_batch, probe
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
-from tests.models.test_model_state import MergingLinear, get_state
+from tests.models.test_model_state import get_state
 from tests.toys import WrappedModel
-from thundernna_ext import Attack, attack
+from thundernna_ext import Attack
 
 
 @each_interface
@@ -23,11 +23,43 @@ def test_functional_call_leaves_the_module_its_own_weights(call):
     assert live[1].weight is weight and not weight.any()
 
 
-def test_functional_call_on_a_layer_that_merges_in_eval_mode():
-    layer, images = MergingLinear(4, 3), torch.rand(6, 4)
-    state, fast_weights = get_state(layer), {"weight": layer.weight * 2}
-    adversarial = attack(lambda x: functional_call(layer, fast_weights, x), images, eps=EPS)
-    assert get_state(layer) == state and layer.training and not torch.equal(adversarial, images)
+class AdapterLinear(nn.Linear):
+    """Equals `linear` in both modes, and merges `update` into its weight in eval mode."""
+
+    def __init__(self, linear):
+        super().__init__(linear.in_features, linear.out_features)
+        self.update = nn.Parameter(torch.randn_like(linear.weight))
+        self.weight.data, self.bias.data = linear.weight - self.update, linear.bias.clone()
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -self.update.data if mode else self.update.data
+        return super().train(mode)
+
+    def forward(self, x):
+        weight = self.weight + self.update if self.training else self.weight
+        return nn.functional.linear(x.flatten(1), weight, self.bias)
+
+
+@each_interface
+@pytest.mark.parametrize("names", [["weight", "update", "bias"], ["weight"], ["update"]])
+def test_functional_call_on_a_layer_that_merges_in_eval_mode(call, names):
+    inner, images, labels = create_linear_case()
+    layer = AdapterLinear(inner[1])
+    state = get_state(layer)
+    substitutes = {name: getattr(layer, name).detach().clone() for name in names}
+    with pytest.raises(ValueError, match=rf"substitute for AdapterLinear\.{names[0]}.*eval\(\)"):
+        call(lambda x: functional_call(layer, substitutes, x), images, labels, eps=EPS)
+    assert get_state(layer) == state and layer.training
+    assert all(torch.equal(getattr(layer, name), each) for name, each in substitutes.items())
+
+
+def test_functional_call_on_a_merged_layer():
+    inner, images, labels = create_linear_case()
+    layer = AdapterLinear(inner[1]).eval()
+    substitutes = copy.deepcopy(layer.state_dict())
+    counts = count_by_evaluation(lambda x: functional_call(layer, substitutes, x), images, labels)
+    assert counts == count_exactly(inner, images, labels)
 
 
 def test_expert_that_runs_late_is_switched_beside_a_built_copy():

@@ -35,7 +35,7 @@ def _set_training_flag(module: nn.Module, training: bool) -> None:
 
 class _Switch:
     """An overridden `train()` is called in both directions, since it may maintain a cache. Its side
-    effects on flags and on its own parameters, such as merging an adapter, are then reverted."""
+    effects on flags and on its own tensors, such as merging an adapter, are then reverted."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.ids = set(map(id, modules))
@@ -47,11 +47,12 @@ class _Switch:
         self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
         self.custom_modules = [m for m, _ in self.overriding if not is_stock_type(type(m))]  # type: ignore[arg-type]
         self.values = self._copy_values()
-        self.changed_ids: set[int] = set()  # Of the parameters that `eval()` or `train()` wrote.
+        self.slots: list[tuple[nn.Module, str, Tensor]] = []  # After an `eval()` that wrote.
+        self.changed_ids: set[int] = set()  # Of the tensors that `eval()` or `train()` wrote.
 
     def _copy_values(self) -> list[tuple[Tensor, Tensor]]:
-        parameters = private_api.get_own_tensors(self.custom_modules)[0]
-        return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, parameters)]
+        tensors = (tensor for _, _, tensor in private_api.get_state_slots(self.custom_modules))
+        return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, tensors)]
 
     def _record_changes(self, values: list[tuple[Tensor, Tensor]]) -> None:
         self.changed_ids.update(id(each[0]) for each in values if not torch.equal(*each))
@@ -67,6 +68,8 @@ class _Switch:
             self.restore()
             raise
         self._record_changes(self.values)
+        if self.changed_ids:
+            self.slots = private_api.get_state_slots(self.custom_modules)
         for module, training in self.flags:
             _set_training_flag(module, training and id(module) not in self.ids)
         return self.restore
@@ -108,3 +111,16 @@ def switch_to_eval(
         for switch in [*switches, _Switch(remaining)] if remaining else switches:
             restores.append(acquire_state(switch, switch.apply))
         return [module for module in modules if module.training]
+
+
+def find_substituted_merges(modules: list[nn.Module]) -> list[str]:
+    """Names the tensors that were substitutes when an `eval()` of `modules` wrote to its state."""
+    with LOCK:
+        switches = {_switches[id(module)] for module in modules if id(module) in _switches}
+        return [
+            f"{type(module).__name__}.{name}"
+            for switch in switches
+            for module, name, tensor in switch.slots
+            if (current := private_api.get_state_tensor(module, name)) is not None
+            if current is not tensor
+        ]

@@ -18,7 +18,7 @@ from .._native import private_api
 from .attributes import AttributeSnapshot
 from .construction import BuiltModules, observe_construction
 from .inventory import ModelInventory
-from .modes import switch_to_eval
+from .modes import find_substituted_merges, switch_to_eval
 from .shared_state import Restore, acquire_state
 from .state import ModelStateError, StateGuard
 
@@ -156,6 +156,12 @@ class ModelScope:
         """Whether the pass was the first to write a weight, and whether it kept a new module."""
         has_write, (is_kept, parameters) = False, self.built.finish_pass()
         self._has_kept_modules |= is_kept
+        if guard.running_modules and (names := find_substituted_merges(guard.running_modules)):
+            raise ModelStateError(
+                f"An unregistered module in train mode ran with a substitute for {names[0]}, as "
+                "under functional_call, and its eval() writes to its weights, so the model has no "
+                "defined eval mode. Call eval() on that module before you take the substitutes."
+            )
         with private_api.disable_torch_functions():
             if parameters:
                 guard.discard_snapshots(parameters)
