@@ -7,7 +7,8 @@ from .adapter import ModelAdapter
 from .bpda import straight_through
 from .probe import ModelProbe
 from .scope import use_math_attention
-from .spec import ModelSession, ModelSpec
+from .session import ModelSession
+from .spec import ModelSpec
 
 __all__ = [
     "ModelAdapter",

@@ -21,7 +21,8 @@ from .head import HeadRecorder
 from .inventory import ModelInventory
 from .item_selection import check_labels_fit, find_candidates, select_item_index
 from .scope import ModelScope, is_autocast_enabled
-from .spec import ModelSession, ModelSpec, OutputFormat
+from .session import ModelSession
+from .spec import ModelSpec, OutputFormat
 from .surrogate import SurrogateModel
 
 Kwargs = ModelKwargs | dict[str, Any] | None  # A dict is passed on as it is.
@@ -123,7 +124,7 @@ class ModelAdapter:
         needs_copy = not may_overwrite or x.dtype != self.dtype
 
         def run_pass() -> Any:
-            self.session.pass_count += x.shape[0]
+            self.session.count_passes(x.shape[0])
             inputs = x.to(self.dtype, copy=True) if needs_copy else x
             return call_foreign(model, inputs, **arguments)
 

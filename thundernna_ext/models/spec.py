@@ -1,10 +1,9 @@
 """What is known about the caller's model during one call."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 Activation = Literal["none", "probability", "log_probability"]
 
@@ -62,20 +61,3 @@ class ModelSpec:
         elif detached:
             notes.append(f"Part of the model is computed outside autograd ({detached}).")
         return notes
-
-
-@dataclass(eq=False)
-class ModelSession:
-    """A model for the length of one public call. All attacks of an evaluation share one."""
-
-    model: Any
-    batch_size: int | None = None  # Of the caller's own batches, if they have been pooled.
-    specs: dict[Any, ModelSpec] = field(default_factory=dict)  # By the shape of a sample.
-    compared: set[Any] = field(default_factory=set)  # Engines and graphs that matched the model.
-    pass_count: int = 0  # Forward passes of one sample that no result includes yet.
-
-    def report_passes(self, counts: Tensor) -> Tensor:
-        """Each sample's own `counts`, plus an even share of the passes that served them all."""
-        share, remainder = divmod(self.pass_count - int(counts.sum()), max(len(counts), 1))
-        self.pass_count = 0
-        return counts + share + (torch.arange(len(counts), device=counts.device) < remainder)
