@@ -197,13 +197,14 @@ class PythonBatchNorm(nn.BatchNorm2d):
         return x - self.running_mean
 
 
+@pytest.mark.parametrize("cls", [PythonBatchNorm, nn.BatchNorm2d])
 @pytest.mark.parametrize("momentum, call_count", [(0.1, 1), (0, 2)])
-def test_kept_subclass_is_judged_by_its_statistics(momentum, call_count):
+def test_kept_batch_norm_is_judged_by_its_statistics(cls, momentum, call_count):
     inner, images, labels = create_linear_case()
-    load_layer = functools.cache(lambda: PythonBatchNorm(1, momentum=momentum))
+    load_layer = functools.cache(lambda: cls(1, momentum=momentum))
     model = lambda x: nn.Sequential(*[load_layer()] * call_count, inner)(x)  # noqa: E731
     assert count_by_evaluation(model, images, labels) == count_exactly(inner, images, labels)
-    assert get_state(load_layer()) == get_state(PythonBatchNorm(1))
+    assert get_state(load_layer()) == get_state(cls(1))
     assert not load_layer()._forward_hooks
 
 

@@ -48,16 +48,43 @@ def test_functional_call_on_a_layer_that_merges_in_eval_mode(call, names):
     layer = AdapterLinear(inner[1])
     state = get_state(layer)
     substitutes = {name: getattr(layer, name).detach().clone() for name in names}
-    with pytest.raises(ValueError, match=rf"substitute for AdapterLinear\.{names[0]}.*eval\(\)"):
+    with pytest.raises(
+        ValueError, match=rf"substitute for AdapterLinear\.{names[0]}.*Disable merging"
+    ):
         call(lambda x: functional_call(layer, substitutes, x), images, labels, eps=EPS)
     assert get_state(layer) == state and layer.training
     assert all(torch.equal(getattr(layer, name), each) for name, each in substitutes.items())
 
 
-def test_functional_call_on_a_merged_layer():
+class AdapterParent(nn.Module):
+    """Merges into a child's weight, as loralib's convolutions do."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(36, 10)
+
+    def train(self, mode=True):
+        self.linear.weight.data += self.training - mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.linear(x.flatten(1))
+
+
+def test_merge_into_a_substituted_child_is_refused():
+    parent, (_, images, labels) = AdapterParent(), create_linear_case()
+    state, substitutes = get_state(parent), copy.deepcopy(parent.state_dict())
+    with pytest.raises(ValueError, match=r"substitute for Linear\.weight"):
+        count_by_evaluation(lambda x: functional_call(parent, substitutes, x), images, labels)
+    assert get_state(parent) == state
+    assert torch.equal(substitutes["linear.weight"], parent.linear.weight)
+
+
+@pytest.mark.parametrize("is_alias", [False, True])
+def test_functional_call_with_substitutes_that_are_merged_too(is_alias):
     inner, images, labels = create_linear_case()
-    layer = AdapterLinear(inner[1]).eval()
-    substitutes = copy.deepcopy(layer.state_dict())
+    layer = AdapterLinear(inner[1]).train(is_alias)
+    substitutes = layer.state_dict() if is_alias else copy.deepcopy(layer.state_dict())
     counts = count_by_evaluation(lambda x: functional_call(layer, substitutes, x), images, labels)
     assert counts == count_exactly(inner, images, labels)
 

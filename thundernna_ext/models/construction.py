@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from .._native import private_api
 from .shared_state import Restore
@@ -73,7 +74,7 @@ def _has_statistics(layer: nn.Module, values: list[Tensor]) -> bool:
 
 
 class _BatchNormUpdates(NamedTuple):
-    """A layer's statistics before and after `call_count` consecutive calls that changed them."""
+    """A layer's statistics before and after `call_count` calls that changed its moments."""
 
     before: list[Tensor]
     after: list[Tensor]
@@ -87,6 +88,7 @@ class BuiltModules:
     def __init__(self) -> None:
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # By id.
         self._called_ids: set[int] = set()
+        self._hooks: list[RemovableHandle] = []  # KeyboardInterrupt skips even `always_call`.
         self._updates: WeakKeyDictionary[nn.Module, _BatchNormUpdates] = WeakKeyDictionary()
 
     def record_call(self, module: nn.Module) -> None:
@@ -102,12 +104,16 @@ class BuiltModules:
             with private_api.disable_torch_functions():
                 if not _has_statistics(layer, values):
                     after = _copy_statistics(layer)
-                    self._updates[layer] = _BatchNormUpdates(before, after, call_count + 1)
+                    is_update = not _has_statistics(layer, [*values[:2], after[2]])
+                    self._updates[layer] = _BatchNormUpdates(before, after, call_count + is_update)
 
         handle = module.register_forward_hook(record_update, always_call=True)
+        self._hooks.append(handle)
 
     def finish_pass(self) -> tuple[bool, list[Tensor]]:
         """Whether a module that ran has outlived the pass, and the parameters of all that have."""
+        while self._hooks:
+            self._hooks.pop().remove()
         modules, called_ids = list(self.modules.values()), self._called_ids
         self.modules.clear()
         self._called_ids = set()

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ def _set_training_flag(module: nn.Module, training: bool) -> None:
 
 class _Switch:
     """An overridden `train()` is called in both directions, since it may maintain a cache. Its side
-    effects on flags and on its own tensors, such as merging an adapter, are then reverted."""
+    effects on flags and on parameters, such as merging an adapter, are then reverted."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.ids = set(map(id, modules))
@@ -46,13 +46,14 @@ class _Switch:
         parameters = private_api.get_own_tensors(reached)[0]
         self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
         self.custom_modules = [m for m, _ in self.overriding if not is_stock_type(type(m))]  # type: ignore[arg-type]
+        private_api.extend_with_descendants_(self.custom_modules, set(map(id, self.custom_modules)))
         self.values = self._copy_values()
         self.slots: list[tuple[nn.Module, str, Tensor]] = []  # After an `eval()` that wrote.
-        self.changed_ids: set[int] = set()  # Of the tensors that `eval()` or `train()` wrote.
+        self.changed_ids: set[int] = set()  # Of the parameters that `eval()` or `train()` wrote.
 
     def _copy_values(self) -> list[tuple[Tensor, Tensor]]:
-        tensors = (tensor for _, _, tensor in private_api.get_state_slots(self.custom_modules))
-        return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, tensors)]
+        parameters = private_api.get_own_tensors(self.custom_modules)[0]  # Buffers may be caches.
+        return [(tensor, tensor.detach().clone()) for tensor in filter(is_dense, parameters)]
 
     def _record_changes(self, values: list[tuple[Tensor, Tensor]]) -> None:
         self.changed_ids.update(id(each[0]) for each in values if not torch.equal(*each))
@@ -114,13 +115,13 @@ def switch_to_eval(
 
 
 def find_substituted_merges(modules: list[nn.Module]) -> list[str]:
-    """Names the tensors that were substitutes when an `eval()` of `modules` wrote to its state."""
+    """Names the tensors that were substitutes when an `eval()` of `modules` wrote a weight."""
     with LOCK:
         switches = {_switches[id(module)] for module in modules if id(module) in _switches}
         return [
             f"{type(module).__name__}.{name}"
             for switch in switches
             for module, name, tensor in switch.slots
-            if (current := private_api.get_state_tensor(module, name)) is not None
-            if current is not tensor
+            if is_dense(tensor) and is_dense(current := private_api.get_state_tensor(module, name))
+            if not tensor.is_set_to(cast(Tensor, current))
         ]

@@ -159,8 +159,9 @@ class ModelScope:
         if guard.running_modules and (names := find_substituted_merges(guard.running_modules)):
             raise ModelStateError(
                 f"An unregistered module in train mode ran with a substitute for {names[0]}, as "
-                "under functional_call, and its eval() writes to its weights, so the model has no "
-                "defined eval mode. Call eval() on that module before you take the substitutes."
+                "under functional_call, and its eval() writes to its weights, as a merge of an "
+                "adapter does. Disable merging, or load the substitutes into a copy of the module "
+                "in train mode and pass that copy."
             )
         with private_api.disable_torch_functions():
             if parameters:
