@@ -41,6 +41,8 @@ class AttackOptions:
     ignore_index: int | None = None
     output: Any = "auto"
     is_adversarial: SampleFunction | None = None
+    surrogate: Any = None
+    max_queries: int | None = None
     model_kwargs: Any = None
     eot_samples: int | None = None
     early_stop: bool = False
@@ -103,6 +105,7 @@ class AttackOptions:
             ("steps", 1),
             ("batch_size", 1),
             ("eot_samples", 1),
+            ("max_queries", 1),
             ("seed", -(2**63)),
         ):
             if (value := getattr(self, name)) is not None:
