@@ -78,6 +78,17 @@ def load_robust_mnist_cnn():
     return _load_weights(create_mnist_cnn(), "mnist/robust_cnn.npz")
 
 
+def load_trades_cnn():
+    """Return the MNIST CNN of TRADES (Zhang et al., 2019), for inputs in 0..1."""
+    layers = OrderedDict(conv1=nn.Conv2d(1, 32, 3), relu1=nn.ReLU())
+    layers.update(conv2=nn.Conv2d(32, 32, 3), relu2=nn.ReLU(), pool1=nn.MaxPool2d(2))
+    layers.update(conv3=nn.Conv2d(32, 64, 3), relu3=nn.ReLU())
+    layers.update(conv4=nn.Conv2d(64, 64, 3), relu4=nn.ReLU(), pool2=nn.MaxPool2d(2))
+    layers.update(flatten=nn.Flatten(), fc1=nn.Linear(1024, 200), relu5=nn.ReLU())
+    layers.update(fc2=nn.Linear(200, 200), relu6=nn.ReLU(), fc3=nn.Linear(200, 10))
+    return _load_weights(nn.Sequential(layers), "mnist/trades_cnn.npz")
+
+
 def create_cnn_a():
     return _create_two_layer_cnn(3, 2048)
 
@@ -125,22 +136,75 @@ class PreActivationBlock(nn.Module):
         return self.conv2(self.activation(self.bn2(self.conv1(activated)))) + shortcut
 
 
-def create_preact18():
-    """Return a pre-activation ResNet-18 for 32x32 images, without a final batch norm."""
-    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 3, 1, 1, bias=False))
+class ActivatedShortcutBlock(PreActivationBlock):
+    """A block whose identity shortcut also starts after the first activation."""
+
+    def __init__(self, in_channels, out_channels, stride):
+        super().__init__(in_channels, out_channels, stride)
+        if self.shortcut is None:
+            self.shortcut = nn.Identity()
+
+
+class ClampedNormalization(nn.Module):
+    """Clamps to 0..1 and normalizes. The buffers are named as in the checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("new_mean", torch.zeros(3, 1, 1))
+        self.register_buffer("new_std", torch.ones(3, 1, 1))
+
+    def forward(self, x):
+        return (x.clamp(0, 1) - self.new_mean) / self.new_std
+
+
+def _create_resnet18(stem, block_type):
+    layers = OrderedDict(stem)
     stages = [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]
     for index, (in_channels, out_channels, stride) in enumerate(stages, start=1):
         layers[f"layer{index}"] = nn.Sequential(
-            PreActivationBlock(in_channels, out_channels, stride),
-            PreActivationBlock(out_channels, out_channels, 1),
+            block_type(in_channels, out_channels, stride),
+            block_type(out_channels, out_channels, 1),
         )
     layers.update(pool=nn.AvgPool2d(4), flatten=nn.Flatten(), linear=nn.Linear(512, 10))
     return nn.Sequential(layers)
 
 
+def create_preact18():
+    """Return a pre-activation ResNet-18 for 32x32 images, without a final batch norm."""
+    return _create_resnet18({"conv1": nn.Conv2d(3, 64, 3, 1, 1, bias=False)}, PreActivationBlock)
+
+
 def load_robust_preact18():
     """Return the adversarially trained CIFAR-10 ResNet-18 in float32, for inputs in 0..1."""
     return _load_weights(create_preact18(), "cifar10/robust_preact18.npz")
+
+
+def load_manifold_resnet18():
+    """Return the CIFAR-10 defense of Jin and Rinard (2020) in float32, for inputs in 0..1.
+
+    PGD overestimates its robust accuracy at 8/255 by about 70 points.
+    """
+    stem = {"normalize": ClampedNormalization(), "conv1": nn.Conv2d(3, 64, 3, 1, 1, bias=False)}
+    stem |= {"bn1": nn.BatchNorm2d(64), "relu": nn.ReLU()}
+    model = _create_resnet18(stem, ActivatedShortcutBlock)
+    return _load_weights(model, "cifar10/manifold_resnet18.npz")
+
+
+class ReversedMargin(nn.Module):
+    """Post-processes the logits of `model` so that the margin rises toward the decision boundary.
+
+    The gap `g` between the two largest logits becomes `1 + 3 exp(-g)`; the prediction is unchanged.
+    """
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.training = model, model.training
+
+    def forward(self, x):
+        logits = self.model(x)
+        values, indices = logits.topk(2, dim=1)
+        gap = values[:, :1] - values[:, 1:]
+        return logits.scatter_add(1, indices[:, :1], 1 + 3 * torch.exp(-gap) - gap)
 
 
 def load_pretrained(name):
