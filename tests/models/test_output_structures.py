@@ -53,7 +53,7 @@ def test_logits_are_found(pack):
 
 
 @pytest.mark.parametrize(
-    "pack", [lambda h, z: z.argmax(1), lambda h, z: {"a": z, "b": z}, lambda h, z: z.view(-1, 2, 5)]
+    "pack", [lambda h, z: z.long(), lambda h, z: {"a": z, "b": z}, lambda h, z: z.view(-1, 2, 5)]
 )
 def test_unreadable_output_names_the_option(pack):
     x = torch.rand(6, 20)

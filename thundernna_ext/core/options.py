@@ -78,7 +78,7 @@ class AttackOptions:
         validate_choice("task", self.task, OBJECTIVES)
         validate_choice("precision", self.precision, ("auto", "full"))
         if not callable(self.output):
-            validate_choice("output", self.output, ("auto", "logits", "probabilities"))
+            validate_choice("output", self.output, ("auto", "logits", "probabilities", "labels"))
         if self.is_adversarial is not None and not callable(self.is_adversarial):
             raise TypeError(f"is_adversarial must be a function, got {self.is_adversarial!r:.60}")
 
@@ -86,6 +86,8 @@ class AttackOptions:
         objective = self.objective_type
         self.loss = objective.default_loss if self.loss is None else self.loss
         objective(self.loss, False)  # Validates the loss.
+        if self.output == "labels" and not objective.is_classifier:
+            raise ValueError(f'output="labels" requires task="classification", got {self.task!r}')
         if self.random_start is None and objective.prefers_random_start:
             self.random_start = True
         if self.early_stop and not objective.has_criterion and self.is_adversarial is None:

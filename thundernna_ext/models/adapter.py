@@ -20,6 +20,7 @@ from .gradients import describe_missing_gradient, has_gradient, is_gradient_refu
 from .head import HeadRecorder
 from .inventory import ModelInventory
 from .item_selection import check_labels_fit, find_candidates, select_item_index
+from .labels import encode_indices, encode_top_class, is_index_output, select_column_count
 from .scope import ModelScope, is_autocast_enabled
 from .session import ModelSession
 from .spec import ModelSpec, OutputFormat
@@ -33,6 +34,7 @@ class ModelAdapter:
     and `kind` is what a call returns:
 
     - "logits": [N, C] in float32 or wider, with probabilities undone; one logit z becomes [0, z].
+      They are one-hot if the model returns class indices, or if `output` is "labels".
     - "multilabel": [N, C] independent logits.
     - "dense": [N, C, ...] logits; one channel z becomes [0, z].
     - "features": [N, ...].
@@ -44,11 +46,12 @@ class ModelAdapter:
     ) -> None:
         self.session = session = model if isinstance(model, ModelSession) else ModelSession(model)
         if isinstance(session.model, list | tuple):
-            members = [ModelAdapter(member, images, output, kind) for member in session.model]
+            member_output = "auto" if output == "labels" else output
+            members = [ModelAdapter(each, images, member_output, kind) for each in session.model]
             session.model = ModelEnsemble(
                 session.model, [member._run_as_member for member in members]
             )
-        if isinstance(session.model, ModelEnsemble):
+        if isinstance(session.model, ModelEnsemble) and output != "labels":
             output = "logits"
         if not callable(model := session.model):
             raise TypeError(f"model is a {type(model).__name__}: pass an nn.Module or a function")
@@ -73,8 +76,10 @@ class ModelAdapter:
     @property
     def is_plain(self) -> bool:
         """Whether the logits are the model's own output, with no activation to undo."""
-        is_known = self.spec.output is not None and not callable(self.output)
-        return is_known and self.spec.output.activation == "none"  # type: ignore[union-attr]
+        output_format = self.spec.output
+        if output_format is None or callable(self.output):
+            return False
+        return output_format.activation == "none" and not output_format.is_label_only
 
     def open_scope(self, is_training: bool = False, compiles: bool = False) -> ModelScope:
         self.scope = ModelScope(self.inventory, self.device, is_training, compiles)
@@ -88,7 +93,7 @@ class ModelAdapter:
 
     def describe_missing_gradient(self) -> str:
         """The error message for a gradient method on a model that has no gradient."""
-        return describe_missing_gradient(self.inventory)
+        return describe_missing_gradient(self.inventory, self.spec.is_label_only)
 
     def wrap_model(
         self, wrap: Callable[[Any], Any], is_differentiable: bool | None
@@ -96,7 +101,17 @@ class ModelAdapter:
         """An adapter in the same scope, whose passes with gradients call `wrap(model)`."""
         adapter = copy.copy(self)
         adapter._differentiable_model = wrap(self._differentiable_model)
-        adapter.spec = replace(self.spec, is_differentiable=is_differentiable)
+        if not self.spec.is_label_only:
+            adapter.spec = replace(self.spec, is_differentiable=is_differentiable)
+        return adapter
+
+    def with_scores(self) -> "ModelAdapter":
+        """The adapter that fast engines rewrite: it returns the scores that `output="labels"`
+        hides, so that an engine can be compared with the model."""
+        if not (output_format := self.spec.output) or not output_format.is_label_only:
+            return self
+        adapter = copy.copy(self)
+        adapter.spec = replace(self.spec, output=output_format._replace(is_label_only=False))
         return adapter
 
     def with_surrogate_gradients(self) -> "ModelAdapter":
@@ -182,9 +197,7 @@ class ModelAdapter:
         assert output_format is not None
         if output_format.activation == "none":
             raw = run()
-            return outputs.read_scores(
-                self._transform(raw, x), kind, output_format.item_index, x.shape[0]
-            ), raw
+            return self._read_output(self._transform(raw, x), output_format, x), raw
         with HeadRecorder(output_format.column_count) as recorder:
             raw = run()
             item = outputs.select_item(self._transform(raw, x), kind, output_format.item_index)
@@ -193,9 +206,16 @@ class ModelAdapter:
             output_format.activation == "log_probability",
             outputs.is_binary_output(scores, kind),
         )
-        return outputs.expand_single_logit(
-            recorder.compute_logits(item, scores, is_log, is_binary), kind
-        ), raw
+        logits = recorder.compute_logits(item, scores, is_log, is_binary)
+        logits = outputs.expand_single_logit(logits, kind)
+        return encode_top_class(logits) if output_format.is_label_only else logits, raw
+
+    def _read_output(self, output: Any, output_format: OutputFormat, x: Tensor) -> Any:
+        """The logits of an output that has no activation to undo."""
+        if output_format.is_index:
+            return encode_indices(output, x, output_format.column_count)
+        logits = outputs.read_scores(output, self.kind, output_format.item_index, x.shape[0])
+        return encode_top_class(logits) if output_format.is_label_only else logits
 
     def _calibrate(self, x: Tensor, kwargs: Kwargs, is_recording: bool) -> Any:
         """A pass that also learns how to read the output, and whether it has a gradient."""
@@ -219,7 +239,9 @@ class ModelAdapter:
             self.scope.check_state()
         output_format = self.spec.output or self._detect_format(output, run_copy, x)
         item_index = output_format.item_index
-        if is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.
+        if output_format.is_label_only:
+            is_differentiable = False
+        elif is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.
             is_raw = self.kind == "raw"
             tensors = (
                 pytree.tree_leaves(output)
@@ -230,7 +252,7 @@ class ModelAdapter:
         self.spec = replace(self.spec, output=output_format, is_differentiable=is_differentiable)
         if output_format.activation != "none":
             return self(x, kwargs)
-        return outputs.read_scores(output, self.kind, item_index, x.shape[0])
+        return self._read_output(output, output_format, x)
 
     def _detect_format(
         self, output: Any, run_copy: Callable[[Tensor], Any], x: Tensor
@@ -238,6 +260,10 @@ class ModelAdapter:
         kind, sample_count, item_index, candidates = self.kind, x.shape[0], 0, []
         if kind in ("raw", "features"):
             return OutputFormat()
+        is_label_only = self.output == "labels"
+        if kind == "logits" and is_index_output(output, sample_count, is_label_only):
+            column_count = select_column_count(output, sample_count)
+            return OutputFormat(column_count=column_count, is_index=True, is_label_only=True)
         if outputs.is_sequence_output(output, kind):
             candidates = find_candidates(output, kind, sample_count)
             item_index = select_item_index(partial(run_copy, x), output, candidates)
@@ -249,11 +275,17 @@ class ModelAdapter:
 
         scores = extract_scores(output)
         output_format = OutputFormat(item_index, len(candidates) > 1, "none", scores.shape[1])
+        output_format = output_format._replace(is_label_only=is_label_only)
         is_binary = outputs.is_binary_output(scores, kind)
         if self.output == "probabilities":
             validate_probabilities(scores)
             return output_format._replace(activation="probability")
-        if self.output == "logits" or is_evidently_logits(scores, is_binary):
+        is_activation_irrelevant = is_label_only and not is_binary
+        if (
+            self.output == "logits"
+            or is_activation_irrelevant
+            or is_evidently_logits(scores, is_binary)
+        ):
             return output_format
         activation = detect_activation(scores, is_binary, lambda x: extract_scores(run_copy(x)), x)
         if activation is None and not callable(self.output):

@@ -34,7 +34,12 @@ def is_gradient_refusal(error: Exception) -> bool:
     return "requires grad" in message or "requires_grad" in message or "differentiation" in message
 
 
-def describe_missing_gradient(inventory: ModelInventory) -> str:
+def describe_missing_gradient(inventory: ModelInventory, is_label_only: bool) -> str:
+    if is_label_only:
+        return (
+            'The model gives labels only, so it has no gradient. Use method="decision" or '
+            "evaluate(), which need none, or pass a differentiable model as surrogate=."
+        )
     if inventory.is_quantized():
         return (
             "The model is quantized, and its integer layers have no gradient. Use "

@@ -176,7 +176,7 @@ class ModelProbe:
 
             return tracker.run(partial(model, **kwargs), collect_obstacles)
 
-        if self.finds_obstacles:
+        if self.finds_obstacles and not self.adapter.spec.is_label_only:
             tracked = self.adapter.wrap_model(lambda model: partial(run_tracked, model), True)
             output = self.try_pass(batch, True, tracked)
             if not (isinstance(output, Exception) and is_gradient_refusal(output)):

@@ -15,6 +15,8 @@ class OutputFormat(NamedTuple):
     has_alternatives: bool = False  # Another item has the shape of logits too.
     activation: Activation = "none"
     column_count: int = 0
+    is_index: bool = False  # The output holds class indices; `column_count` is an upper bound.
+    is_label_only: bool = False  # The logits are one-hot; see models/labels.py.
 
 
 class Obstacle(NamedTuple):
@@ -39,6 +41,11 @@ class ModelSpec:
     unregistered_modules: tuple[nn.Module, ...] = ()
 
     @property
+    def is_label_only(self) -> bool:
+        """Whether only the predicted class is known. Such a model is never differentiable."""
+        return self.output is not None and self.output.is_label_only
+
+    @property
     def has_missing_gradient(self) -> bool:
         """Whether all or part of the output is computed outside autograd."""
         return self.is_differentiable is False or not all(o.is_flat for o in self.obstacles)
@@ -56,7 +63,9 @@ class ModelSpec:
             notes.append("If instead it keeps state between passes, reset that in every pass.")
         if flat:
             notes.append(f"The model has operations whose gradient is zero ({flat}).")
-        if self.is_differentiable is False:
+        if self.is_label_only:
+            notes.append("The model gives labels only.")
+        elif self.is_differentiable is False:
             notes.append(f"The model has no gradient ({detached or flat or 'detached output'}).")
         elif detached:
             notes.append(f"Part of the model is computed outside autograd ({detached}).")
