@@ -28,7 +28,7 @@ _MAX_COMPILED_COUNT = 4  # For each model, so that changing image sizes leave me
 
 @dataclass
 class EngineRequest:
-    adapter: ModelAdapter
+    adapter: ModelAdapter  # See `ModelAdapter.with_scores`.
     codec: InputCodec
     samples: Samples
     entry: ModelCacheEntry

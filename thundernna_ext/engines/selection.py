@@ -14,6 +14,7 @@ from . import policy
 from .cache import ModelCacheEntry, get_cache_entry
 from .checked import CheckedEngine
 from .factories import ENGINE_FACTORIES, EngineRequest, create_reference_engine
+from .labels import LabelEngine
 from .sequential import SequentialEngine
 
 _AUTO_ENGINES = ("sequential", "traced", "fused")
@@ -60,6 +61,7 @@ class EngineSelector:
         reasons = {
             "the model's tensors were created in inference mode": adapter.has_inference_tensors,
             "a sample's output depends on its batch": not self.is_splittable,
+            "the model returns class indices": getattr(adapter.spec.output, "is_index", False),
             "the model has hooks": not adapter.inventory.is_stock and adapter.inventory.has_hooks(),
             "the model has a fixed batch size": adapter.inventory.batch_size_limits[1] < 2**62,
             "a randomized model cannot be compared with its rewrite": adapter.spec.is_randomized,
@@ -75,6 +77,7 @@ class EngineSelector:
         if codec.device.type == "cuda":
             backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
             signature += tuple(backend.fp32_precision for backend in backends)
+        adapter = adapter.with_scores()
         self._candidates = [
             EngineRequest(
                 adapter, codec, self.samples, entry, signature, pass_count, name, self.precision
@@ -155,7 +158,9 @@ class EngineSelector:
         work = self.chunk_size, request.pass_count, self.adapter.inventory.parameters
         if self.options.engine == "auto" and not policy.should_fuse(device, profile, *work):
             return []
-        if self.options.precision != "auto" or self.adapter.dtype != torch.float32:
+        # A search on labels follows the boundary more closely than 16 bits resolve it.
+        needs_labels = self.adapter.spec.is_label_only or self.options.method == "decision"
+        if self.options.precision != "auto" or self.adapter.dtype != torch.float32 or needs_labels:
             return [request]
         faster = policy.get_low_precisions(device, profile, self.chunk_size)
         precisions = [each for each in factory.low_precisions if each in faster]
@@ -175,7 +180,12 @@ class EngineSelector:
                 device, request.get_profile(), self.chunk_size
             )
         is_16_bit = request.dtype.itemsize == 2
-        self.engine = checked = CheckedEngine(engine, self.reference, adapter.session, is_16_bit)
+        if adapter.spec.is_label_only:
+            scores = create_reference_engine(request.adapter, self.codec)
+            checked: CheckedEngine = LabelEngine(engine, scores, adapter.session, self.reference)
+        else:
+            checked = CheckedEngine(engine, self.reference, adapter.session, is_16_bit)
+        self.engine = checked
         if key in adapter.session.compared:
             return
         if self.has_verdicts or key not in entry.agreements:
