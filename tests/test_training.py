@@ -51,7 +51,8 @@ def test_each_step_is_an_attack_on_the_current_weights_then_one_pass(device, eng
     assert model.training and model[1].num_batches_tracked == 40 + 6
 
 
-@pytest.mark.parametrize("method", METHODS)
+# The search on labels returns a sample unchanged unless it finds a success.
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "decision"])
 def test_any_method_raises_the_loss_and_leaves_no_gradient(device, method):
     model, images, labels = create_problem(device)
     steps = min(METHODS[method].default_steps, 6)

@@ -2,6 +2,7 @@
 
 from .apgd import Apgd, TargetedApgd
 from .base import Method
+from .decision import Decision
 from .fab import Fab
 from .gradient_ascent import CosinePgd, Fgsm, Pgd, Thundernna
 from .second_order import SecondOrder
@@ -18,5 +19,6 @@ METHODS: dict[str, type[Method]] = {
     "apgd_targeted": TargetedApgd,
     "fab": Fab,
     "square": Square,
+    "decision": Decision,
     "transfer": Transfer,
 }
