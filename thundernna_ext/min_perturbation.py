@@ -38,6 +38,7 @@ def find_min_perturbation(
         max_eps: the largest distance to report; a number, or one for each sample.
         indices: the samples' indices in their data set, on which random numbers depend.
         **options: targets, mask, bounds, mean, std and others; see docs/min-perturbation.md.
+            With method="decision" or a model that gives labels only, `steps` counts queries.
 
     Returns:
         A `Result` whose `distance` is 0 for a sample that is already misclassified, and infinite,
@@ -45,6 +46,8 @@ def find_min_perturbation(
     """
     parsed, defaults = AttackOptions.parse({"norm": norm, **options}), AttackOptions.parse({})
     for name in _FIXED_OPTIONS:
+        if name == "method" and parsed.method == "decision":
+            continue
         value, default = getattr(parsed, name), getattr(defaults, name)
         if value is not default and not (isinstance(value, str | int) and value == default):
             remedy = "pass max_eps instead" if name == "eps" else "leave it out, or call attack"

@@ -10,6 +10,7 @@ from ...core.batch import find_indices
 from ...core.objectives.classification import get_classes, rank_other_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
+from ...methods.decision import Decision
 from ...methods.min_norm import BoundaryPoint, MinNormDescent
 from ...ops.score import gather_logits
 from ..context import AttackContext
@@ -17,6 +18,7 @@ from ..outcome import Outcome
 from ..stage import Stage
 from ..strategies import STRATEGIES
 from ..strategy import Strategy
+from .decision import search_labels_
 from .line_search import LineSearch
 
 DESCENT_NAME = "min_norm"
@@ -41,8 +43,14 @@ class MinPerturbationStrategy(Strategy):
                 f"find_min_perturbation does not support norm={options.norm!r}: pass several "
                 "budgets to evaluate instead"
             )
-        options.steps = options.steps or MinNormDescent.default_steps
+        if options.method == "decision" or options.output == "labels":
+            Decision.validate_options(options)
         return options
+
+    def estimate_passes(self, options: AttackOptions) -> int:
+        if options.method == "decision" or options.output == "labels":
+            return options.steps or Decision.default_steps
+        return super().estimate_passes(options)
 
     def run(self, context: AttackContext, samples: Samples, has_verdicts: bool) -> Outcome:
         if not context.spec.is_independent and len(samples) > 1:
@@ -51,7 +59,9 @@ class MinPerturbationStrategy(Strategy):
                 "perturbation of its own: pass batch_size=1, or evaluate at fixed budgets"
             )
         search = _Search(context, samples)
-        if len(index := find_indices(~search.outcome.success)):
+        if context.options.method == "decision" or context.spec.is_label_only:
+            search_labels_(context, search.samples, search.outcome)
+        elif len(index := find_indices(~search.outcome.success)):
             is_trusted = search.descend_to_nearest_targets(index)
             search.shrink_with_cascade(index[~is_trusted])
         return search.outcome
@@ -167,7 +177,8 @@ class _Search:
         context, samples = self.context, self.samples.select(index)
         limit = self.distance[index].minimum(2 * samples.eps)
         samples = replace(samples, eps=limit, target_classes=targets, start=start)
-        point, work = run_descent(context, samples, context.options.steps)
+        steps = context.options.steps or MinNormDescent.default_steps
+        point, work = run_descent(context, samples, steps)
         self.outcome.add_work_(index, work)
         rows = find_indices(point.estimate < limit)
         attack_index = torch.full_like(rows, context.get_attack_index(DESCENT_NAME))
