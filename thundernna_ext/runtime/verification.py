@@ -17,6 +17,7 @@ from .probing import load_inputs, validate_output_item
 VOTE_COUNT = 51
 # While a majority is within this many standard errors of a tie, the vote gets more passes.
 _TIE_STANDARD_ERRORS, _MAX_VOTE_COUNT = 2.5, 16 * VOTE_COUNT
+_MIN_LOSS = torch.finfo(torch.float32).min
 
 
 class Verifier:
@@ -101,7 +102,9 @@ class Verifier:
     def _create_verdict(self, output: Any, labels: Any) -> Verification:
         objective = self.objective
         is_finite = objective.is_finite(output)
-        loss = objective.compute_verdict_loss(output, labels).where(is_finite, -torch.inf)
+        # A ruled-out class can make the loss -inf, which is reserved for a non-finite output.
+        loss = objective.compute_verdict_loss(output, labels).clamp_min(_MIN_LOSS)
+        loss = loss.where(is_finite, -torch.inf)
         success = objective.evaluate_success(output, labels) & is_finite
         return Verification(success, objective.predict(output), loss)
 
