@@ -65,6 +65,26 @@ def test_score_does_not_saturate_or_trip_on_excluded_classes(device):
         assert margin.item() == -899 and grad.sign().tolist() == [[-1, 1, 0]]
 
 
+@pytest.mark.parametrize("mask_value", [-math.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
+@pytest.mark.parametrize("loss", ["ce", "margin", "dlr"])
+def test_score_has_a_usable_gradient_with_ruled_out_classes(device, loss, mask_value):
+    """The rows cover every number of remaining classes, every label and every target class."""
+    counts, labels, shifts = torch.cartesian_prod(*map(torch.arange, (6, 6, 5))).T.contiguous()
+    logits = torch.randn(len(labels), 6, generator=torch.Generator().manual_seed(0))
+    logits.masked_fill_(torch.arange(6) > counts[:, None], mask_value)
+    for targets, targeted in (None, False), (None, True), ((labels + shifts + 1) % 6, False):
+        arguments = [logits, labels, targets, LOSSES[loss], targeted, True]
+        actual = [v.cpu() for v in score.score(*copy_arguments(arguments, device))]
+        expected = list(score.score_eagerly(*arguments))
+        if loss == "ce":  # logsumexp's gradient loses the ties between such large logits.
+            actual[2], expected[2] = (
+                v[2].masked_fill(logits <= -1e4, 0) for v in (actual, expected)
+            )
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+        assert actual[2].isfinite().all() and not actual[0][labels <= counts].isnan().any()
+        assert (actual[2][counts < 2].abs().amax(1) > 0.1).all()
+
+
 def create_progress_arguments(count, early_stop, ranks_by_loss):
     loss, margin, *bests = torch.randn(6, count, dtype=torch.float64)
     margin[::5] = math.nan

@@ -6,6 +6,10 @@ from torch import Tensor
 from .._native import LOSSES, register_operator
 
 _LOSS_NAMES = {code: name for name, code in LOSSES.items()}
+# DLR treats a class as ruled out if its logit is at most
+# -_MASK_RATIO * max(|largest logit|, _MIN_LOGIT_SCALE). That includes masks of -1e4, and excludes
+# logits that are merely multiplied by a large number.
+_MASK_RATIO, _MIN_LOGIT_SCALE = 100, 50
 
 
 def gather_logits(logits: Tensor, classes: Tensor) -> Tensor:
@@ -19,23 +23,32 @@ def exclude_classes(logits: Tensor, classes: Tensor) -> Tensor:
 def compute_named_loss(
     logits: Tensor, labels: Tensor, target_classes: Tensor | None, name: str, targeted: bool
 ) -> Tensor:
-    others, own = exclude_classes(logits, labels), gather_logits(logits, labels)
-    if name == "ce":
-        return others.logsumexp(1) - own
+    own = gather_logits(logits, labels)
+    if name == "ce":  # If every other logit is -inf, `where` discards their NaN gradients.
+        others = exclude_classes(logits, labels)
+        return others.where(~others.isneginf(), -torch.inf).logsumexp(1) - own
     if name == "logit":
         return -own
+    # The clamp ranks a logit of -inf above the excluded label.
+    best_other = exclude_classes(logits.clamp_min(torch.finfo(logits.dtype).min), labels).argmax(1)
     if name == "probability_margin":
         probabilities = logits.softmax(1)
-        return gather_logits(probabilities, others.argmax(1)) - gather_logits(probabilities, labels)
-    targets = others.argmax(1)
+        return gather_logits(probabilities, best_other) - gather_logits(probabilities, labels)
+    targets = best_other
     if target_classes is not None:
-        targets = target_classes.where(target_classes >= 0, targets)
+        targets = target_classes.where(target_classes >= 0, best_other)
+    if name == "margin":
+        return gather_logits(logits, targets) - own
+
     top_count = 4 if targeted or target_classes is not None else 3
+    top = logits.topk(min(top_count, logits.shape[1])).values
+    mask_limit = -_MASK_RATIO * top[:, 0].abs().clamp_min(_MIN_LOGIT_SCALE)
+    targets = targets.where(gather_logits(logits, targets) > mask_limit, best_other)
     difference = gather_logits(logits, targets) - own
-    if name == "margin" or logits.shape[1] < top_count:
+    if logits.shape[1] < top_count:
         return difference
-    top = logits.topk(top_count).values
-    return difference / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+    has_spread = top[:, -1].minimum(own) > mask_limit
+    return difference / (top[:, 0] - top[:, 2:].mean(1) + 1e-12).where(has_spread, 1)
 
 
 def score_eagerly(

@@ -16,27 +16,48 @@ def exclude_class(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.masked_fill(functional.one_hot(classes, logits.shape[1]).bool(), -torch.inf)
 
 
+def find_best_other(logits: Tensor, classes: Tensor) -> Tensor:
+    """The most probable class other than `classes`, even if all their logits are -inf."""
+    return exclude_class(logits.nan_to_num(), classes).argmax(1)
+
+
+def is_ruled_out(logit: Tensor, logits: Tensor) -> Tensor:
+    """Whether `logit` [N], one of each row of `logits`, is -inf or a finite stand-in for it."""
+    return (logit <= -5000) & (logit <= -100 * logits.amax(1).abs())
+
+
 def compute_log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    return exclude_class(logits, classes).logsumexp(1) - select_logit(logits, classes)
+    others = exclude_class(logits, classes).masked_fill(logits.isneginf(), -torch.inf)
+    return others.logsumexp(1) - select_logit(logits, classes)
 
 
 def compute_margin(logits: Tensor, classes: Tensor) -> Tensor:
-    return exclude_class(logits, classes).max(1).values - select_logit(logits, classes)
+    return select_logit(logits, find_best_other(logits, classes)) - select_logit(logits, classes)
 
 
 def compute_dlr(logits: Tensor, classes: Tensor) -> Tensor:
     if logits.shape[1] < 3:
         raise ValueError(f'loss="dlr" requires 3 classes, got {logits.shape[1]}: use loss="margin"')
-    ranked = logits.sort(dim=1, descending=True, stable=True).values
-    return compute_margin(logits, classes) / (ranked[:, 0] - ranked[:, 2] + 1e-12)
+    return compute_margin(logits, classes) / _compute_spread(logits, classes, 2)
 
 
 def compute_targeted_dlr(logits: Tensor, classes: Tensor, target_classes: Tensor) -> Tensor:
+    """The most probable other class replaces a target that is ruled out."""
+    is_replaced = is_ruled_out(select_logit(logits, target_classes), logits)
+    target_classes = find_best_other(logits, classes).where(is_replaced, target_classes)
     difference = select_logit(logits, target_classes) - select_logit(logits, classes)
-    if logits.shape[1] < 4:
-        return difference
+    return difference / _compute_spread(logits, classes, 3)
+
+
+def _compute_spread(logits: Tensor, classes: Tensor, last_rank: int) -> Tensor | float:
+    """DLR's denominator, from the logits of rank 0, 2 and `last_rank`. It is 1 if the last of them
+    is missing, or if that one or `classes` is ruled out."""
+    if logits.shape[1] <= last_rank:
+        return 1.0
     ranked = logits.sort(dim=1, descending=True, stable=True).values
-    return difference / (ranked[:, 0] - (ranked[:, 2] + ranked[:, 3]) / 2 + 1e-12)
+    spread = ranked[:, 0] - (ranked[:, 2] + ranked[:, last_rank]) / 2 + 1e-12
+    lowest = ranked[:, last_rank].minimum(select_logit(logits, classes))
+    return spread.masked_fill(is_ruled_out(lowest, logits), 1)
 
 
 def compute_probability_margin(logits: Tensor, classes: Tensor) -> Tensor:
@@ -82,7 +103,7 @@ class Criterion:
         elif not self.is_targeted:
             loss = _LOSSES[self.loss](widened, classes)
         elif self.loss == "dlr":
-            loss = compute_targeted_dlr(widened, exclude_class(widened, classes).argmax(1), classes)
+            loss = -compute_targeted_dlr(widened, classes, find_best_other(widened, classes))
         else:
             loss = -_LOSSES[self.loss](widened, classes)
         return loss.to(logits.dtype)

@@ -10,6 +10,10 @@
 namespace thundernna {
 namespace {
 
+// DLR treats a class as ruled out if its logit is at most
+// -kMaskRatio * max(|largest logit|, kMinLogitScale), as in ops/score.py.
+constexpr double kMaskRatio = 100, kMinLogitScale = 50;
+
 template <typename R>
 struct ScoreKernel {
   const R* logits;
@@ -54,8 +58,11 @@ struct ScoreKernel {
   KERNEL_INLINE double score_softmax(Group& group, const R* z, R* grad, int label,
                                      int other) const {
     const double shift = z[other], sign = targeted ? -1 : 1;
-    const auto get_weight = [=](int i) { return i == label ? 0.0 : exp(z[i] - shift); };
-    const double total = group.sum<double>(0, class_count, get_weight);
+    const auto get_weight = [=](int i) {
+      return i == label || z[i] == -INFINITY ? 0.0 : exp(z[i] - shift);
+    };
+    // The sum is under 1 only if every other logit is -inf.
+    const double total = fmax(group.sum<double>(0, class_count, get_weight), 1.0);
     const double log_odds = shift + log(total) - z[label];
     if (loss_kind == Loss::ce) {
       if (grad) {
@@ -76,19 +83,26 @@ struct ScoreKernel {
     return sign * gap;
   }
 
-  // (z[target] - z[label]) / spread. The spread is 1 except under DLR.
+  // (z[target] - z[label]) / spread. The spread is 1 except under DLR, and there too if a class
+  // that it requires is missing or ruled out.
   KERNEL_INLINE double score_difference(Group& group, const R* z, R* grad, int label, int other,
                                         int target) const {
     const bool has_target = targeted || target_classes;
     const double sign = targeted ? -1 : 1;
     int first = -1, third = -1, fourth = -1;
     double spread = 1;
-    if (loss_kind == Loss::dlr && class_count >= 3 + has_target) {
+    if (loss_kind == Loss::dlr) {
       first = find_largest(group, z, -1);
+      const double mask_limit = -kMaskRatio * fmax(fabs(double(z[first])), kMinLogitScale);
+      if (z[target] <= mask_limit) target = other;
       const int second = find_largest(group, z, first);
       third = find_largest(group, z, first, second);
       fourth = has_target ? find_largest(group, z, first, second, third) : third;
-      spread = z[first] - (double(z[third]) + z[fourth]) / 2 + 1e-12;
+      if (class_count >= 3 + has_target && z[fourth] > mask_limit && z[label] > mask_limit) {
+        spread = z[first] - (double(z[third]) + z[fourth]) / 2 + 1e-12;
+      } else {
+        first = third = fourth = -1;
+      }
     }
     if (loss_kind == Loss::logit) target = -1;
     const double loss = sign * ((target < 0 ? 0.0 : z[target]) - z[label]) / spread;
