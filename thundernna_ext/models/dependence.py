@@ -22,6 +22,7 @@ REMAINDERS = frozenset({"remainder", "mod", "fmod", "frac"})  # x - x % step is 
 _HOST_TRANSFERS = frozenset({"numpy", "array", "tolist", "dlpack"})
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _METADATA_ONLY = frozenset({"type_as", "to", "view_as", "expand_as", "reshape_as"})
+_AUTOGRAD_FUNCTIONS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
 class Dependence(NamedTuple):
@@ -44,7 +45,7 @@ class DependenceTracker(TorchFunctionMode):
 
     def __init__(self, inventory: ModelInventory, x: Tensor) -> None:
         super().__init__()
-        self.x = x
+        self.x, self.calls_autograd = x, False
         self._inventory = inventory
         self._table: TensorTable[Dependence | bool] = TensorTable()  # False: a constant.
         self._host_dependence: Dependence | None = None
@@ -91,6 +92,7 @@ class DependenceTracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.calls_autograd |= func in _AUTOGRAD_FUNCTIONS
         name, is_in_place = get_operation_name(func, kwargs)
         if name in _HOST_TRANSFERS:
             self._record_host_transfer(name, args[0])

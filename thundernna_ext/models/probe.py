@@ -44,6 +44,7 @@ class ModelProbe:
         )
         self.tolerance = max(_REPEAT_TOLERANCE, 4 * torch.finfo(adapter.dtype).eps)
         self.obstacles: set[Obstacle] = set()
+        self.calls_autograd = False
         self.draws: list[bool] = []  # Whether a global generator advanced, in each pass.
         assert adapter.scope is not None
         self.scope, owner = adapter.scope, getattr(adapter.model, "__self__", adapter.model)
@@ -92,6 +93,7 @@ class ModelProbe:
             is_randomized=all(self.draws) or not is_repeatable,
             may_have_state=not (is_repeatable or any(self.draws) or adapter.inventory.is_stock),
             min_batch_size=adapter.spec.min_batch_size if is_independent else 1,
+            calls_autograd=self.calls_autograd,
             obstacles=frozenset(self.obstacles),
             training_layers=tuple(
                 dict.fromkeys(type(each).__name__ for each in self.scope.training_layers)
@@ -172,6 +174,7 @@ class ModelProbe:
 
             def collect_obstacles(output: Any) -> Any:
                 self.obstacles.update(*map(tracker.get_obstacles, _get_float_tensors(output)))
+                self.calls_autograd |= tracker.calls_autograd
                 return output
 
             return tracker.run(partial(model, **kwargs), collect_obstacles)

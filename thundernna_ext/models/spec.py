@@ -37,6 +37,7 @@ class ModelSpec:
     may_have_state: bool = False  # Its output varies, though no global generator advances.
     training_layers: tuple[str, ...] = ()  # The types of those that the caller keeps in train mode.
     min_batch_size: int = 1
+    calls_autograd: bool = False  # In its forward pass. It is probed along with `obstacles`.
     obstacles: frozenset[Obstacle] = frozenset()
     unregistered_modules: tuple[nn.Module, ...] = ()
 
