@@ -62,7 +62,9 @@ class Apgd(Method):
         return TargetedApgdL1 if cls.target_count else ApgdL1
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> ApgdState:
-        x, count = state.x, len(state)
+        x, count, key = state.x, len(state), state.random_key
+        if key is not None and state.samples.start is None:
+            x.copy_(threat_model.sample_surface_start(state.origin, state.eps, state.mask, key))
         is_peak, should_restore, was_halved = x.new_zeros((3, count), dtype=torch.bool)
         x_previous, x_peak, grad_peak = x.new_empty(3, *x.shape)
         momentum = MomentumState(x_previous, x_peak, grad_peak, is_peak, should_restore)

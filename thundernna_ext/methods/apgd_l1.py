@@ -14,6 +14,7 @@ from ..core.state import BatchState, MomentumState
 from ..core.threat_models import ThreatModel
 from ..ops.broadcast import copy_where_, unsqueeze_like
 from ..ops.l1_step import step_l1_
+from ..ops.random import sample_gaussian
 from .base import get_step_size
 from .exterior import ExteriorPointMethod
 
@@ -61,10 +62,8 @@ class ApgdL1(ExteriorPointMethod):
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> ApgdL1State:
         x, origin, count = state.x, state.origin, len(state)
         if state.samples.start is None:
-            # A random start is magnified to unit size per element, which projects to a sparse one.
-            delta = x - origin
-            mean_size = delta.abs().flatten(1).mean(1).clamp_min(1e-30)
-            x.copy_(delta.div_(unsqueeze_like(mean_size, x)).add_(origin))
+            if state.random_key is not None:  # Noise of unit variance projects to a sparse start.
+                torch.add(origin, sample_gaussian(origin, state.mask, state.random_key), out=x)
             threat_model.project_(x, origin, state.eps * self.schedule[0, 0])
         state.x_best.copy_(origin)
         flags = x.new_zeros((2, count), dtype=torch.bool)

@@ -31,9 +31,10 @@ class Fab(ExteriorPointMethod):
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> Tensor:
         """Whether `state.x` is adversarial, inside the budget or not."""
-        if state.samples.start is None:  # A random start has half the radius.
-            state.x.lerp_(state.origin, 0.5)
-        state.x_best.copy_(state.origin)
+        origin, key = state.origin, state.random_key
+        if key is not None and state.samples.start is None:
+            state.x.copy_(threat_model.sample_surface_start(origin, state.eps / 2, state.mask, key))
+        state.x_best.copy_(origin)
         return torch.zeros_like(state.active_mask)
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:

@@ -26,3 +26,10 @@ random_uniform = register_operator(
     lambda keys, size: keys.new_empty(keys.shape[0], size, dtype=torch.float32),
     random_uniform_eagerly,
 )
+
+
+def sample_gaussian(origin: Tensor, mask: Tensor | None, keys: Tensor) -> Tensor:
+    """Standard normal numbers like `origin`, zero outside `mask`."""
+    uniform = random_uniform(keys, origin.shape[1:].numel()).view_as(origin).to(origin.dtype)
+    noise = uniform.mul_(1 - 1e-6).erfinv_().mul_(2**0.5)
+    return noise if mask is None else noise.mul_(mask)

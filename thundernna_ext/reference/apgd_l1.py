@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from .random import draw_gaussian
 from .search import Search
 from .tensors import broadcast_rows, select_rows
 
 
 def run_apgd_l1(search: Search) -> Tensor:
-    steps, origin, x = search.steps, search.origin, search.create_start()
-    mean_size = (x - origin).abs().flatten(1).mean(1).clamp_min(1e-30)
-    x = origin + (x - origin) / broadcast_rows(mean_size, x)
+    steps, origin, x = search.steps, search.origin, search.origin
+    if search.options.random_start:
+        x = origin + draw_gaussian(search.random_keys, search.batch.mask, origin.dtype)
     if steps >= 10:
         point_count = math.ceil(3 * steps / 10)
         for multiple in (3, 2):

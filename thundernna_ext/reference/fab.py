@@ -12,7 +12,7 @@ _ORDERS = {"linf": torch.inf, "l2": 2, "l1": 1}
 
 def run_fab(search: Search) -> Tensor:
     origin, eps = search.origin, search.batch.eps
-    x = origin.lerp(search.create_start(), 0.5)
+    x = search.create_surface_start(eps / 2)
 
     def compute_length(delta: Tensor) -> Tensor:
         return delta.flatten(1).double().norm(_ORDERS[search.options.norm], dim=1)

@@ -58,7 +58,8 @@ def run_second_order(search: Search) -> Tensor:
 
 
 def run_apgd(search: Search) -> Tensor:
-    steps, x, step_size = search.steps, search.create_start(), search.get_step_size(2)
+    steps, step_size = search.steps, search.get_step_size(2)
+    x = search.create_surface_start(search.batch.eps)
     first, decrement, shortest = (max(steps * percent // 100, 1) for percent in (22, 3, 6))
     lengths = (max(first - index * decrement, shortest) for index in count())
     checkpoints = takewhile(lambda step: step < steps, accumulate(lengths, initial=0))

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .tensors import broadcast_rows
+
 
 def create_keys(seed: int, restart: int, sample_indices: list[int]) -> list[int]:
     digest = hashlib.blake2s(f"{seed} {restart}".encode(), digest_size=8).digest()
@@ -42,6 +44,21 @@ def draw_from_unit_ball(keys: list[int], mask: Tensor, norm: str, dtype: torch.d
         length = laplace.abs().sum(1, keepdim=True).clamp_min(1e-30)
         points = laplace * (numbers[:, size:].abs() / length)
     return points.reshape(mask.shape)
+
+
+def draw_gaussian(keys: list[int], mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Standard normal numbers like `mask`, and zero outside it."""
+    numbers = draw_uniform(keys, mask[0].numel()).to(mask.device, dtype).view(mask.shape)
+    return torch.special.ndtri((1 + numbers.double() * (1 - 1e-6)) / 2).to(dtype) * mask
+
+
+def draw_from_unit_sphere(keys: list[int], mask: Tensor, norm: str, dtype: torch.dtype) -> Tensor:
+    """Uniform noise under L-infinity, and otherwise Gaussian noise, scaled to a norm of 1."""
+    if norm == "linf":
+        noise, order = draw_from_unit_ball(keys, mask, norm, dtype), torch.inf
+    else:
+        noise, order = draw_gaussian(keys, mask, dtype), 2 if norm == "l2" else 1
+    return noise / broadcast_rows(noise.flatten(1).norm(order, dim=1).clamp_min(1e-30), noise)
 
 
 def _mix_bits(bits: np.ndarray) -> np.ndarray:

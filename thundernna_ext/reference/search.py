@@ -12,7 +12,7 @@ from ..core.options import AttackOptions
 from ..models import ModelAdapter
 from .losses import Criterion
 from .projection import compute_step
-from .random import draw_from_unit_ball
+from .random import draw_from_unit_ball, draw_from_unit_sphere
 from .storage import StorageFormat
 from .tensors import broadcast_rows, select_rows
 
@@ -58,6 +58,14 @@ class Search:
         if not self.options.random_start:
             return self.origin
         return self.draw_neighbor(self.origin, self.batch.eps, self.random_keys)
+
+    def create_surface_start(self, radius: Tensor) -> Tensor:
+        if not self.options.random_start:
+            return self.origin
+        origin, keys = self.origin, self.random_keys
+        direction = draw_from_unit_sphere(keys, self.batch.mask, self.options.norm, origin.dtype)
+        x = origin + direction * broadcast_rows(radius.to(origin.dtype), origin)
+        return self.project(x, radius)
 
     def draw_neighbor(self, center: Tensor, radius: Tensor, keys: list[int]) -> Tensor:
         norm, bounds = self.options.norm, (self.storage.low, self.storage.high)

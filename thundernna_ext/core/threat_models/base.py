@@ -71,9 +71,24 @@ class ThreatModel(ABC):
         return x.clamp_(self.low.view(x.shape[1:]), self.high.view(x.shape[1:]))
 
     def sample_start(self, origin: Tensor, eps: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
-        radius = unsqueeze_like(eps.to(origin.dtype), origin)
-        x = self.sample_direction(origin, mask, key).mul_(radius).add_(origin)
-        return self.project_(x, origin, eps)
+        """A random point of the ball."""
+        return self._shift_origin(origin, self.sample_direction(origin, mask, key), eps)
+
+    def sample_surface_start(
+        self, origin: Tensor, radius: Tensor, mask: Tensor | None, key: Tensor
+    ) -> Tensor:
+        """A random point at the distance `radius`, clamped to the bounds, as in APGD and FAB."""
+        noise = self.sample_surface_noise(origin, mask, key)
+        length = self.compute_distance(noise.flatten(1)).clamp_min(1e-30)
+        return self._shift_origin(origin, noise.div_(unsqueeze_like(length, noise)), radius)
+
+    def sample_surface_noise(self, origin: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
+        """The direction of `sample_surface_start`, at any length."""
+        return self.sample_direction(origin, mask, key)
+
+    def _shift_origin(self, origin: Tensor, direction: Tensor, radius: Tensor) -> Tensor:
+        x = direction.mul_(unsqueeze_like(radius.to(origin.dtype), origin)).add_(origin)
+        return self.project_(x, origin, radius)
 
     def update_(
         self,

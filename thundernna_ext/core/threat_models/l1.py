@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ...ops.l1_projection import project_l1_
 from ...ops.l1_step import step_l1_
+from ...ops.random import sample_gaussian
 from ...ops.validation import Amount
 from .base import DescentSettings
 from .lp import LpThreatModel
@@ -27,6 +28,9 @@ class L1ThreatModel(LpThreatModel):
         return self.sample_sphere(
             origin, mask, random_key, lambda u: (u.abs() * (1e-6 - 1)).log1p().copysign(u)
         )
+
+    def sample_surface_noise(self, origin: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
+        return sample_gaussian(origin, mask, key)
 
     def apply_step_(
         self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Amount
