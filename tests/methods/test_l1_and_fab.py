@@ -101,6 +101,7 @@ def test_fab_stops_at_the_first_success_within_the_budget():
         ({"loss": "dlr"}, "has its own loss"),
         ({"step_size": 0.1}, "leave out step_size"),
         ({"targets": [0] * 12}, "picks its own targets"),
+        ({"is_adversarial": lambda z, y: z.amax(1) > 4}, "cannot aim at is_adversarial"),
     ],
 )
 def test_fab_rejects_contradictory_options(options, message):

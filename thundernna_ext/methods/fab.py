@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..core.options import AttackOptions
 from ..core.oracle import LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
@@ -28,6 +29,15 @@ class Fab(ExteriorPointMethod):
     @staticmethod
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
         return threat_model.descent_settings is not None
+
+    @classmethod
+    def validate_options(cls, options: AttackOptions) -> None:
+        super().validate_options(options)
+        if options.is_adversarial is not None:
+            raise ValueError(
+                'method="fab" steers toward the nearest misclassification, so it cannot aim at '
+                'is_adversarial: leave out is_adversarial, or use method="cascade"'
+            )
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> Tensor:
         """Whether `state.x` is adversarial, inside the budget or not."""

@@ -1,13 +1,18 @@
 """AutoAttack (Croce and Hein, 2020) at its published budget."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from ...core.objectives.classification import rank_other_classes
 from ...core.options import AttackOptions
 from ...methods import METHODS
+from . import autoattack_notes as notes
 from .base import Suite, SuiteState
 
-_STEPS, _QUERY_COUNT, _TARGET_COUNT = 100, 5000, 9
+_STEPS, _QUERY_COUNT = 100, 5000
+_APGD: dict[str, Any] = {"method": "apgd", "steps": _STEPS, "random_start": True}
 _SPARSE_RESTART_COUNT = _SPARSE_TARGET_COUNT = 5
 
 
@@ -22,34 +27,47 @@ class AutoAttack(Suite):
                 'method="autoattack" is an untargeted attack on a classifier: leave out targets '
                 'and task, or use method="cascade"'
             )
-        for name in ("fab", "square"):
-            METHODS[name].validate_options(options)
+        for name in ("fab", "square"):  # A criterion gets a note instead of FAB's error.
+            METHODS[name].validate_options(replace(options, is_adversarial=None))
 
     def estimate_passes(self, options: AttackOptions) -> int:
         return 1000
 
     def run_stages(self, state: SuiteState) -> None:
-        context, logits = state.context, state.clean_output
-        apgd: dict[str, Any] = {"method": "apgd", "steps": _STEPS, "random_start": True}
+        context = state.context
+        context.notes.update(dict.fromkeys(notes.describe_model(context.spec, state.clean_output)))
         if state.verifier.is_randomized:
-            context.notes["The model is randomized, so AutoAttack's rand version ran."] = None
-            state.attack("apgd-ce", loss="ce", **apgd)
-            state.attack("apgd-dlr", loss="dlr", **apgd)
+            state.attack("apgd-ce", loss="ce", **_APGD)
+            _run_dlr(state, "apgd-dlr")
             return
-        is_sparse = context.codec.threat_model.is_sparse
-        if defenses := context.spec.describe_defenses():
-            advice = 'AutoAttack does not adapt to that; method="cascade" does.'
-            context.notes[" ".join([*defenses, advice])] = None
-        if context.spec.is_differentiable is not False:
-            targets = rank_other_classes(logits, state.samples.labels, _TARGET_COUNT).T.contiguous()
-            for restart in range(_SPARSE_RESTART_COUNT if is_sparse else 1):
-                state.attack("apgd-ce", loss="ce", expects_early_success=restart == 0, **apgd)
-            for target in targets[: _SPARSE_TARGET_COUNT if is_sparse else None]:
-                state.attack("apgd-t", target_classes=target, loss="dlr", **apgd)
-            for target in targets:
-                state.attack(
-                    "fab-t", target_classes=target, method="fab", steps=_STEPS, random_start=False
-                )
+        has_gradient = context.spec.is_differentiable is not False
+        if has_gradient:
+            _run_gradient_stages(state)
+        survivors = ~state.outcome.success
         state.attack(
             "square", method="square", steps=_QUERY_COUNT, loss="margin", random_start=True
         )
+        if has_gradient and (survivors & state.outcome.success).any():
+            context.notes[notes.SQUARE_SUCCESS] = None
+
+
+def _run_gradient_stages(state: SuiteState) -> None:
+    context = state.context
+    is_sparse = context.codec.threat_model.is_sparse
+    ranking = rank_other_classes(state.clean_output, state.samples.labels, notes.TARGET_COUNT)
+    targets = ranking.T.contiguous()
+    for restart in range(_SPARSE_RESTART_COUNT if is_sparse else 1):
+        state.attack("apgd-ce", loss="ce", expects_early_success=restart == 0, **_APGD)
+    for target in targets[: _SPARSE_TARGET_COUNT if is_sparse else None]:
+        _run_dlr(state, "apgd-t", target)
+    if context.options.is_adversarial is not None:
+        context.notes[notes.CRITERION] = None
+    for target in targets:
+        state.attack("fab-t", target_classes=target, method="fab", steps=_STEPS, random_start=False)
+
+
+def _run_dlr(state: SuiteState, name: str, target_classes: Tensor | None = None) -> None:
+    """A sample whose first gradient is zero stays at its start, so it ends without a signal."""
+    _, outcome = state.attack(name, target_classes=target_classes, loss="dlr", **_APGD)
+    if outcome is not None and not (outcome.has_signal | outcome.success).all():
+        state.context.notes[notes.ZERO_GRADIENT] = None
