@@ -1,8 +1,8 @@
 """Random directions for a search on labels: smooth at first, and finer as the queries add up.
 
 A label gives one bit, so n queries can resolve about n dimensions, and an image model's gradient is
-densest at low frequencies. Filtering each draw would cost a fifth of a small model's pass. A draw
-is instead a window, at a random offset, of a long sequence that has been filtered once.
+weak at the highest frequencies. Filtering each draw would cost a fifth of a small model's pass. A
+draw is instead a window, at a random offset, of a long sequence that has been filtered once.
 """
 
 import math
@@ -20,6 +20,9 @@ MAX_AREA = 64 * 64  # A larger channel is searched on a grid of about this area,
 # Level k passes about FIRST_BANDWIDTH * 2**k frequencies of a channel. It starts after
 # LEVEL_QUERIES * (2**k - 1) queries.
 FIRST_BANDWIDTH, LEVEL_QUERIES = 24, 150
+# No level passes less than this fraction of a channel's frequencies. At 224x224, a ResNet-18's
+# gradient is weak below it, and it gives distances several times smaller than level 0 would.
+MIN_BANDWIDTH_FRACTION = 3 / 128
 # Each RGB channel is the sum of this many fields, of which it shares all but one with the next.
 COLOR_FIELD_COUNT = 4
 
@@ -33,7 +36,8 @@ class SmoothNoise:
         is_image = len(sample_shape) > 1
         self.grid_shape = _reduce_shape(*self.image_shape) if is_image else self.image_shape
         self.size = math.prod(self.grid_shape)
-        sequences = _create_sequences(self.grid_shape, is_image, dtype, device)
+        min_bandwidth = min(MIN_BANDWIDTH_FRACTION * math.prod(self.image_shape[1:]), MAX_AREA / 2)
+        sequences = _create_sequences(self.grid_shape, is_image, min_bandwidth, dtype, device)
         self.windows = sequences.flatten().unfold(0, self.size, 1)
         self.level_stride = sequences.shape[1]
         self.level_starts = LEVEL_QUERIES * (2 ** torch.arange(len(sequences), device=device) - 1)
@@ -62,7 +66,11 @@ def _reduce_shape(channels: int, height: int, width: int) -> tuple[int, int, int
 
 @lru_cache(maxsize=4)
 def _create_sequences(
-    shape: tuple[int, int, int], is_image: bool, dtype: torch.dtype, device: torch.device
+    shape: tuple[int, int, int],
+    is_image: bool,
+    min_bandwidth: float,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Tensor:
     """One sequence for each level. In a window, vertical neighbors are `width` elements apart."""
     channels, height, width = shape
@@ -75,10 +83,10 @@ def _create_sequences(
             sequences = torch.stack(fields).sum(0)
         horizontal = torch.fft.rfftfreq(length, dtype=torch.float64, device="cpu")
         vertical = (horizontal * width + 0.5) % 1 - 0.5
-        # How many of a channel's frequencies are lower than this one.
+        # The fraction of a channel's frequencies that are lower than this one.
         rank = math.pi * (horizontal**2 + vertical**2) if min(height, width) > 1 else 2 * horizontal
         level_count = (2 * area // FIRST_BANDWIDTH).bit_length() + 1
         bandwidths = FIRST_BANDWIDTH * 2 ** torch.arange(level_count, device="cpu")[:, None]
-        gains = (1 + (rank * area / bandwidths) ** 4).rsqrt()
+        gains = (1 + (rank * area / bandwidths.double().clamp_min(min_bandwidth)) ** 4).rsqrt()
         sequences = torch.fft.irfft(torch.fft.rfft(sequences) * gains, length)
     return (sequences / sequences.std(1, keepdim=True)).to(device, dtype)
