@@ -28,7 +28,8 @@ VARIANTS = {
     "mean and std": {"mean": [0.1, 0, -0.1], "std": [0.9, 1, 1.1], "bounds": None},
 }
 # FAB's reference finds its roots by another algorithm, so test_l1_and_fab.py compares in float64.
-each_method = pytest.mark.parametrize("method", [name for name in METHODS if name != "fab"])
+# The search on labels needs longer runs, which test_decision.py compares.
+each_method = pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fab", "decision"}))
 
 
 @each_method

@@ -19,6 +19,7 @@ from ..runtime.probing import probe_spec
 from ..runtime.strategies import get_strategy
 from . import gradient_methods
 from .apgd_l1 import run_apgd_l1
+from .decision import run_decision
 from .fab import run_fab
 from .losses import Criterion, exclude_class
 from .random import create_keys
@@ -39,6 +40,7 @@ METHODS: dict[str, tuple[Callable[[Search], Tensor], int, bool]] = {
     "apgd_targeted": (gradient_methods.run_apgd, 100, True),
     "fab": (run_fab, 100, False),
     "square": (run_square, 5000, True),
+    "decision": (run_decision, 2500, False),
     "transfer": (run_transfer, 100, False),
 }
 _TARGET_COUNT = 9
@@ -51,7 +53,8 @@ def attack(model: Any, images: Tensor, labels: Any = None, *, eps: Any, **option
     validate_images(images, parsed)
     adapter, storage = ModelAdapter(model, images, parsed.output), StorageFormat(images, parsed)
     seed = parsed.seed
-    if seed is None and (parsed.random_start or parsed.method in ("square", "transfer")):
+    is_random = parsed.random_start or parsed.method in ("square", "decision", "transfer")
+    if seed is None and is_random:
         seed = int(torch.randint(2**62, ()))
     with adapter.open_scope():
         batch = _create_batch(adapter, storage, images, labels)
