@@ -57,6 +57,11 @@ def create_probability():
     return nn.Sequential(create_linear(class_count=1), nn.Sigmoid())
 
 
+def create_indices():
+    model = create_linear()
+    return lambda images: model(images).argmax(1)
+
+
 def create_exported():
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     example = (torch.rand(4, 3, 8, 8),)

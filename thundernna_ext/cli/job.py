@@ -57,7 +57,8 @@ class Job:
         classifier, class_count = classifier.detect_channel_count(image, device)
         names, ids = classifier.class_names, classifier.class_ids
         if arguments.classes:
-            names, ids = read_class_file(arguments.classes, class_count)
+            is_upper_bound = classifier.returns_indices(image, device)
+            names, ids = read_class_file(arguments.classes, class_count, is_upper_bound)
         self.classes = ClassIndex(class_count, names, ids)
         self.labels = _read_labels(arguments, dataset, self.classes)
         self.names = [dataset.names[index] for index in self.labels.indices]

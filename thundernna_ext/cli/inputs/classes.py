@@ -80,12 +80,21 @@ def parse_integer(text: str) -> int | None:
     return int(value) if value.is_integer() else None
 
 
-def read_class_file(path: Path, class_count: int) -> tuple[list[str], list[str]]:
-    """Return the names and the ids. A line may hold an index or a synset id beside the name."""
+def read_class_file(
+    path: Path, class_count: int, is_upper_bound: bool = False
+) -> tuple[list[str], list[str]]:
+    """Return the names and the ids. A line may hold an index or a synset id beside the name.
+
+    With `is_upper_bound` the file may list fewer classes, and the rest are named by their index.
+    """
     lines = [line.strip(" \t,;") for line in re.split(r"[\r\n]+", read_text(path))]
     lines = [line for line in lines if line.strip("{}[]").strip()]
     if not lines:
         raise ValueError(f"--classes {path} is empty; list one class name on each line")
+    has_heading = find_column(lines[:1], (*LABEL_HEADINGS, "name")) == 0
+    if is_upper_bound and 0 < (listed_count := len(lines) - has_heading) < class_count:
+        listed_names, ids = read_class_file(path, listed_count)
+        return [*listed_names, *map(str, range(listed_count, class_count))], ids
     header, body = lines[:-class_count], lines[-class_count:]
     names = _parse_indexed_lines(body)
     if names is None or any(_parse_indexed_line(line) for line in header):
@@ -94,8 +103,7 @@ def read_class_file(path: Path, class_count: int) -> tuple[list[str], list[str]]
                 f"--classes {path} has numbered lines, but not one for each of the model's "
                 f"{class_count} classes; number them from 0 to {class_count - 1}"
             )
-        has_heading = len(header) == 1 and find_column(header, (*LABEL_HEADINGS, "name")) == 0
-        names = body if has_heading else lines
+        names = body if has_heading and len(header) == 1 else lines
     names = [_unquote(name) for name in names]
     synsets = [match for name in names if (match := re.fullmatch(SYNSET_LINE_PATTERN, name))]
     if len(synsets) == len(names):

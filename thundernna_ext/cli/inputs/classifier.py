@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from thundernna_ext import Attack
+from thundernna_ext.models import ModelSession
 
 from .images import convert_to_image, convert_to_tensor, get_size
 
@@ -44,6 +45,13 @@ class Classifier:
 
     def compute_logits(self, images: Tensor) -> Tensor:
         return Attack(self.network, mean=self.mean, std=self.std, output=self.output).logits(images)
+
+    def returns_indices(self, image: Image.Image | Tensor, device: torch.device) -> bool:
+        """Whether the network returns class indices, so that its class count is an upper bound."""
+        session = ModelSession(self.network)
+        attack = Attack(session, mean=self.mean, std=self.std, output=self.output)
+        attack.logits(self.preprocess(image)[None].to(device))
+        return any(spec.output and spec.output.is_index for spec in session.specs.values())
 
     def detect_channel_count(
         self, image: Image.Image | Tensor, device: torch.device
