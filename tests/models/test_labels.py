@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests import toys
-from thundernna_ext import Attack, attack, evaluate
+from thundernna_ext import Attack, adversarial_loss, attack, evaluate
 
 INDEX_FORMATS = {
     "tensor": lambda z: z.argmax(1),
@@ -94,6 +94,11 @@ def test_a_list_of_models_gives_the_top_class_of_their_mean(model, batch):
     logits = Attack([model, other], output="labels").logits(images)
     assert torch.equal(logits.argmax(1), (model(images) + other(images)).argmax(1))
     assert len(logits.unique()) == 2
+
+
+def test_labels_have_no_training_loss(model, batch):
+    with pytest.raises(ValueError, match="requires its logits"):
+        adversarial_loss(model, *batch, eps=0.1, method="decision", steps=3, output="labels")
 
 
 def test_labels_require_classification(model):

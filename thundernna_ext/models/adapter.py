@@ -147,6 +147,8 @@ class ModelAdapter:
 
     def read_training_output(self, x: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The logits and the raw output of a pass outside the scope, in the model's own mode."""
+        if self.spec.is_label_only:
+            raise ValueError("The model gives labels only, but a training loss requires its logits")
         read = self._read_logits
         if not self.is_plain and torch.compiler.is_compiling():  # A mode needs the real tensors.
             read = torch.compiler.disable(read)
