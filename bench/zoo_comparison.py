@@ -38,6 +38,6 @@ def run_ours(workload, **options):
         "passes": (evaluation.forward_passes + evaluation.gradient_passes) / len(images),
         "passes_per_survivor": survivor_passes / max(is_survivor.sum().item(), 1),
     }
-    if audit := getattr(evaluation, "audit", None):
+    if audit := evaluation.audit:
         figures |= {f"audit_{field}": getattr(audit, field) for field in AUDIT_FIELDS}
     return evaluation, is_survivor, figures

@@ -10,8 +10,10 @@ from torch import Tensor
 from .core.objectives.classification import get_classes
 from .core.objectives.labels import parse_class_labels, validate_class_labels
 from .core.options import AttackOptions
-from .runtime.call import CallResult, compute_clean_output, run_attack
+from .runtime.audit import Audit
+from .runtime.call import compute_clean_output, run_attack
 from .runtime.inputs import BatchArguments
+from .runtime.pools import CallResult
 from .runtime.strategies import get_strategy
 
 
@@ -30,6 +32,7 @@ class Result:
     precision: str
     attacks: tuple[str | None, ...] = ()  # The attack that succeeded, if any did.
     notes: tuple[str, ...] = ()  # Defenses that were found, and what was done about them.
+    audit: Audit | None = None  # Of the cascade.
 
     @classmethod
     def from_call(cls, call: CallResult) -> "Result":
@@ -63,6 +66,7 @@ class Result:
             precision=precision,
             attacks=attacks,
             notes=tuple(context.notes),
+            audit=call.audit,
         )
 
 

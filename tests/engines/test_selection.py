@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import nn
 
-from tests import assets, toys
+from tests import assets
 from tests.engines.networks import NETWORKS, create_network
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, attack
@@ -13,7 +13,6 @@ from thundernna_ext.engines import policy
 from thundernna_ext.engines.eager import AutogradEngine
 from thundernna_ext.engines.profile import profile_model
 from thundernna_ext.engines.scaled import ScaledEngine
-from thundernna_ext.engines.selection import EngineSelector
 from thundernna_ext.ops.score import compute_named_loss
 
 FUSED = {"engine": "fused", "precision": "full"}
@@ -63,30 +62,6 @@ def test_scaling_keeps_a_tiny_gradient_from_underflowing_in_float16():
     assert not engine.forward(torch.ones(2, 2))[1](grad_output)[0].any()
     grad = ScaledEngine(engine).forward(torch.ones(2, 2))[1](grad_output)
     torch.testing.assert_close(grad, grad_output * 1e-3, rtol=2e-3, atol=0)
-
-
-@pytest.mark.parametrize("early_stop", [False, True])
-def test_samples_near_the_boundary_end_on_the_callers_model(device, early_stop, monkeypatch):
-    model = assets.create_small_cnn().to(device)
-    images, labels = toys.create_batch(model, (64, 3, 16, 16), device)
-    run = Attack(
-        model, eps=0.003, method="pgd", steps=3, seed=0, early_stop=early_stop, **FUSED
-    ).run
-    plain = run(images, labels)
-    monkeypatch.setattr(EngineSelector, "is_low_precision", True)
-    monkeypatch.setattr(
-        "thundernna_ext.runtime.single_method._NEAR_BOUNDARY_FRACTIONS", {"float32": 0.2}
-    )
-    refined = run(images, labels)
-    is_refined = refined.gradient_passes > plain.gradient_passes
-    assert 0 < is_refined.sum() < 32 and refined.gradient_passes.max() == 3 + 4
-    assert torch.equal(refined.adversarial[~is_refined], plain.adversarial[~is_refined])
-    assert (refined.success >= plain.success).all()
-    margins = [
-        compute_named_loss(model(result.adversarial), labels, None, "margin", False)[is_refined]
-        for result in (plain, refined)
-    ]
-    assert (margins[1] >= margins[0] - 1e-6).all() and margins[1].sum() > margins[0].sum()
 
 
 def test_auto_fuses_large_work_only():

@@ -14,11 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from tests.evaluation.test_evaluate import create_loader, create_problem
+from tests.runtime.cliff import EPS, create_cliff_model, create_samples
 from thundernna_ext import evaluate
 from thundernna_ext.evaluation import distributed
 
 # One short step from a random start: the totals depend on every sample's own seed.
 SEEDED = {"budgets": [0.05, 0.1], "method": "pgd", "steps": 1, "step_size": 0.02}
+AUDITED = {"budgets": [EPS], "steps": 10}
 
 
 def torchrun(*arguments):
@@ -37,6 +39,7 @@ def run_evaluations(rank, size):
 
     results = {
         "cascade": run(create_loader(x, y), budgets=[0.03, 0.1], steps=10),
+        "audit": run(create_loader(*create_samples(50)[:2]), create_cliff_model(), **AUDITED),
         "shuffled": run(create_loader(x, y, shuffle=True, drop_last=True)),
         "padded": run(create_loader(x, y, sampler=DistributedSampler(x, size, rank))),
         "own shards": run(create_loader(x, y, sampler=range(rank, 101, size))),
@@ -79,6 +82,7 @@ def test_two_ranks_count_every_sample_once(tmp_path):
     assert run.returncode == 0, run.stderr
     alone = run_evaluations(0, 1)
     assert [alone[name].samples for name in ("shuffled", "padded", "subset")] == [101, 101, 37]
+    assert alone["audit"].robust[EPS] == 33 and alone["audit"].audit.escalated
     first, second = (pickle.loads((tmp_path / rank).read_bytes()) for rank in "01")
     assert first == alone
     del alone["rank 0 alone"]

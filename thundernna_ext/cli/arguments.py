@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 METHODS = (
-    "cascade, autoattack, thundernna, fgsm, pgd, second_order, apgd, apgd_targeted, square, fab "
-    "or transfer"
+    "cascade, autoattack, thundernna, fgsm, pgd, second_order, apgd, apgd_targeted, square, fab, "
+    "decision or transfer"
 )
 DEMO_BUDGETS = [levels / 255 for levels in (0.125, 0.25, 0.5, 1, 2, 4)]
 # The values that a command has for the options that it does not offer.
 IMPLICIT_VALUES: dict[str, Any] = {
     **dict.fromkeys(["labels", "classes", "mean", "std", "size", "split", "bit_depth", "target"]),
     **dict.fromkeys(["method", "loss", "steps", "step_size", "restarts", "early_stop"]),
+    "max_queries": None,
+    "surrogate": [],
     "norm": "linf",
     "model_output": None,
     "fail_under": None,
@@ -104,7 +106,7 @@ def _add_input_options(parser: ArgumentParser) -> None:
     add("--mean", type=float, nargs="+", help="normalization, instead of the model's own")
     add("--std", type=float, nargs="+", help="required with --mean")
     add("--size", type=parse_count, help="side of the square input, instead of the model's own")
-    add("--model-output", choices=("logits", "probabilities"), help="default: detected")
+    add("--model-output", choices=("logits", "probabilities", "labels"), help="default: detected")
     add("--classes", type=Path, metavar="FILE", help="class names, one a line, in logit order")
     add = parser.add_argument_group("labels").add_mutually_exclusive_group().add_argument
     add("--labels", type=Path, metavar="CSV", help="a table with the columns file and label")
@@ -135,6 +137,9 @@ def _add_attack_options(parser: ArgumentParser, method: str | None) -> None:
     add("--steps", type=parse_count)
     add("--step-size", type=parse_budget)
     add("--restarts", type=parse_count)
+    add("--surrogate", nargs="+", action="extend", default=[], metavar="MODEL",
+        help="take gradients from these models; --model confirms every success")  # fmt: skip
+    add("--max-queries", type=parse_count, help="the most passes of --model for each image")
     add("--early-stop", action="store_true", default=None, help="stop an image once it is fooled")
 
 

@@ -16,6 +16,7 @@ from thundernna_ext.evaluation.distributed import enter_distributed_context
 
 from . import gate, paper
 from .exit_status import ExitStatus
+from .follow_ups import RecordedSurvivors
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
 from .inputs.model_sources import get_model_path
@@ -56,10 +57,12 @@ def run_command(arguments: Namespace) -> ExitStatus:
             console.print_job(job)
         attack_remaining_images(job, checkpoint, codecs)
         records = checkpoint.load_complete_records()
+        survivors = RecordedSurvivors(job, checkpoint, records, codecs)
+        evidence = job.series[0].evaluator.audit_survivors(survivors)
         # One failing rank makes torchrun stop the others, so only rank 0 reports a status.
         status = ExitStatus.SUCCESS
         if context.rank == 0:
-            status = _publish(job, Results(job, records), directory)
+            status = _publish(job, Results(job, records, evidence), directory)
         context.barrier()  # Until rank 0 has published, every disk's checkpoint may be needed.
         if context.rank and directory.is_owner:
             directory.publish()
@@ -100,7 +103,7 @@ def _open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> D
 
 def _iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
     yield from filter(None, [dataset.path, arguments.labels, arguments.classes])
-    yield from map(get_model_path, [arguments.model, *arguments.transfer_to])
+    yield from map(get_model_path, [arguments.model, *arguments.transfer_to, *arguments.surrogate])
     if isinstance(dataset, DirectoryDataset):
         yield from map(dataset.path.joinpath, dataset.names)
 

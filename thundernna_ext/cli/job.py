@@ -25,9 +25,12 @@ from .inputs.dataset import Dataset, has_uniform_size
 from .inputs.discovery import ARRAY_SUFFIX, create_output_names
 from .inputs.images import convert_to_float, convert_to_uint8
 from .inputs.model_sources import Overrides, load_classifier
+from .surrogate import SurrogateNetwork
 
 PAPER_METHODS = ("thundernna", "fgsm", "pgd", "second_order")
-ATTACK_OPTIONS = ("method", "norm", "loss", "steps", "step_size", "restarts", "early_stop")
+ATTACK_OPTIONS = (
+    *("method", "norm", "loss", "steps", "step_size", "restarts", "early_stop", "max_queries"),
+)
 OPTIONS = (*ATTACK_OPTIONS, "precision", "engine", "seed")
 MIN_PERTURBATION = "min_perturbation"
 Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
@@ -66,9 +69,15 @@ class Job:
         self.first_image = convert_to_float(classifier.preprocess(image)).to(device)
         self.classifier = self._select_resizing(classifier)
         self.transfer_classifiers = {
-            spec: self._load_transfer_classifier(spec, overrides) for spec in arguments.transfer_to
+            spec: self._load_other_classifier("--transfer-to", spec, overrides)
+            for spec in arguments.transfer_to
         }
-        self.series = _create_series(arguments, self.classifier)
+        self.surrogates = [
+            self._load_other_classifier("--surrogate", spec, overrides)
+            for spec in arguments.surrogate
+        ]
+        surrogates = [SurrogateNetwork(each, self.classifier) for each in self.surrogates]
+        self.series = _create_series(arguments, self.classifier, surrogates)
         self.target = _resolve_target(arguments.target, self.classes)
         self.batch_size: int = arguments.batch_size or self._choose_batch_size()
         for series in self.series:
@@ -87,12 +96,12 @@ class Job:
         is_uniform = not input_size and has_uniform_size(self.dataset, self.labels.indices, size)
         return replace(classifier, resizes=not is_uniform)
 
-    def _load_transfer_classifier(self, spec: str, fallback: Overrides) -> Classifier:
+    def _load_other_classifier(self, flag: str, spec: str, fallback: Overrides) -> Classifier:
         classifier = load_classifier(spec, self.device, Overrides(), fallback)
         classifier, class_count = classifier.detect_channel_count(self.first_image, self.device)
         if class_count != self.classes.count:
             raise ValueError(
-                f"--transfer-to {spec} has {class_count} classes and --model has "
+                f"{flag} {spec} has {class_count} classes and --model has "
                 f"{self.classes.count}; both must have the same classes in the same order"
             )
         return self._select_resizing(classifier, self.classifier.size)
@@ -173,14 +182,17 @@ class Job:
             "bit_depth": self.arguments.bit_depth,
             "save_images": self.arguments.save_images or None,
             "target": self.target,
-            "transfer_to": [
-                fingerprint.hash_weights(each, each.preprocess(self.first_image).to(self.device))
-                for each in self.transfer_classifiers.values()
-            ]
-            or None,
+            "transfer_to": self._hash_weights(self.transfer_classifiers.values()),
+            "surrogate": self._hash_weights(self.surrogates),
             "transfer_resized": [each.resizes for each in self.transfer_classifiers.values()]
             or None,
         }
+
+    def _hash_weights(self, classifiers: Iterable[Classifier]) -> list[str] | None:
+        return [
+            fingerprint.hash_weights(each, each.preprocess(self.first_image).to(self.device))
+            for each in classifiers
+        ] or None
 
 
 def _validate_arguments(arguments: Namespace) -> None:
@@ -222,8 +234,11 @@ def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:
     return target
 
 
-def _create_series(arguments: Namespace, classifier: Classifier) -> list[Series]:
+def _create_series(
+    arguments: Namespace, classifier: Classifier, surrogates: list[Any]
+) -> list[Series]:
     options = {name: getattr(arguments, name) for name in OPTIONS} | {"output": classifier.output}
+    options["surrogate"] = surrogates[0] if len(surrogates) == 1 else surrogates or None
     pixel_space = {"mean": classifier.mean, "std": classifier.std}
     if arguments.command != "compare":
         evaluator = Evaluator(classifier.network, arguments.eps, **options, **pixel_space)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import batched, chain
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -30,20 +32,42 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     if len(remaining) < len(job.names) and context.rank == 0:
         finished_count = len(job.names) - len(remaining)
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
-    shard = remaining[context.rank :: context.world_size]
+
+    def attack_next(batch: Batch) -> tuple[Records, dict[str, Tensor]]:
+        nonlocal example_count
+        records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
+        example_count += len(records.examples)
+        return records, adversarial
+
+    process_batches(job, checkpoint, remaining, attack_next, encoders)
+
+
+def process_batches(
+    job: Job,
+    checkpoint: Checkpoint,
+    indices: np.ndarray,
+    attack: Callable[[Batch], tuple[Records, dict[str, Tensor]]],
+    encoders: Executor,
+    key: str = "",
+) -> None:
+    """Attack this rank's shard of `indices`, and save the records under `key`."""
+    context = checkpoint.directory.context
+    shard = indices[context.rank :: context.world_size].tolist()
+    is_quiet, title = context.rank > 0 or None, key and f"audit ({key})"
     with (
         ThreadPoolExecutor(1) as reader,
         ThreadPoolExecutor(1) as writer,
-        tqdm(total=len(shard), unit="image", leave=False, disable=context.rank > 0 or None) as bar,
+        tqdm(desc=title, total=len(shard), unit="image", leave=False, disable=is_quiet) as bar,
     ):
         pending_save, end_time = writer.submit(lambda: None), time.perf_counter()
         for batch in _prefetch_batches(job, shard, reader):
-            records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
-            example_count += len(records.examples)
+            records, adversarial = attack(batch)
             start_time, end_time = end_time, time.perf_counter()
             records.seconds = end_time - start_time
             pending_save.result()
-            pending_save = writer.submit(_save_batch, checkpoint, records, adversarial, encoders)
+            pending_save = writer.submit(
+                _save_batch, checkpoint, records, adversarial, encoders, key
+            )
             bar.update(len(batch))
         pending_save.result()
 
@@ -71,30 +95,44 @@ def attack_batch(job: Job, batch: Batch, example_count: int) -> tuple[Records, d
     for group in group_by_shape(batch):
         pixels = torch.stack(list(group.values())).to(job.device)
         all_results = _run_attacks(job, pixels, torch.tensor(list(group)))
-        records, results = Records.from_results(all_results), all_results[0]
-        if job.transfer_classifiers:
-            records.columns["transfer_clean"] = _classify_transferred(job, pixels).numpy()
-            records.columns["transfer"] = _classify_transferred(job, results.adversarial).numpy()
-        if len(job.series) == 1:
-            records.examples = create_examples(job, pixels, results, example_count)
-            example_count -= len(records.examples)
-        if job.output_names:
-            names = (job.output_names[index] for index in group)
-            adversarial.update(zip(names, results.adversarial.cpu(), strict=True))
+        records, images = create_records(job, pixels, all_results, example_count)
+        example_count -= len(records.examples)
+        adversarial |= images
         parts.append(records)
     return merge_records(parts), adversarial
+
+
+def create_records(
+    job: Job, pixels: Tensor, all_results: list[SampleResults], example_count: int
+) -> tuple[Records, dict[str, Tensor]]:
+    records, results = Records.from_results(all_results), all_results[0]
+    if job.transfer_classifiers:
+        records.columns["transfer_clean"] = _classify_transferred(job, pixels).numpy()
+        records.columns["transfer"] = _classify_transferred(job, results.adversarial).numpy()
+    if len(job.series) == 1:
+        records.examples = create_examples(job, pixels, results, example_count)
+    if not job.output_names:
+        return records, {}
+    names = (job.output_names[index] for index in results.indices.tolist())
+    return records, dict(zip(names, results.adversarial.cpu(), strict=True))
 
 
 def _run_attacks(job: Job, pixels: Tensor, indices: Tensor) -> list[SampleResults]:
     values = job.labels.values
     labels = None if values is None else torch.from_numpy(values[indices.numpy()])
-    try:
+    with report_model_errors(job, pixels, indices):
         return [
             each.evaluator.evaluate_batch(
                 job.convert_to_inputs(pixels, each.space), labels, indices, target=job.target
             )
             for each in job.series
         ]
+
+
+@contextmanager
+def report_model_errors(job: Job, pixels: Tensor, indices: Tensor) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise ValueError(
             f"the model fails on the batch of shape {list(pixels.shape)} that starts with "
@@ -113,10 +151,14 @@ def _classify_transferred(job: Job, images: Tensor) -> Tensor:
 
 
 def _save_batch(
-    checkpoint: Checkpoint, records: Records, adversarial: dict[str, Tensor], encoders: Executor
+    checkpoint: Checkpoint,
+    records: Records,
+    adversarial: dict[str, Tensor],
+    encoders: Executor,
+    key: str,
 ) -> None:
     def save_image(name: str) -> None:
         checkpoint.directory.stage_file(f"{IMAGES}/{name}", encode_losslessly(adversarial[name]))
 
     list(encoders.map(save_image, adversarial))
-    checkpoint.save_records(records)  # last, so that a recorded batch has all its images
+    checkpoint.save_records(records, key)  # last, so that a recorded batch has all its images

@@ -183,6 +183,14 @@ class InputCodec:
         )
         return distance / 255 if self.is_uint8 else distance
 
+    def compute_max_distance(self, images: Tensor) -> Tensor:
+        """A budget that reaches every corner of the bounds. An unbounded element counts with twice
+        the sample's largest magnitude, or with 1 if that is more."""
+        threat_model, origin = self.threat_model, self.decode(images).flatten(1).double()
+        reach = (threat_model.high - origin).maximum(origin - threat_model.low)
+        substitute = (2 * origin.abs().amax(1, keepdim=True)).clamp_min(1)
+        return threat_model.compute_distance(reach.where(reach < 1e30, substitute))
+
     def get_constants(self) -> list[Tensor | None]:
         """The tensors that a captured iteration reads."""
         return [self.mean, self.std, self._get_gain()]

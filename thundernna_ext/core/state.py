@@ -31,6 +31,7 @@ class Samples(TensorBatch):
     target_classes: Tensor | None = None  # Steers an untargeted attack toward one class.
     start: Tensor | None = None  # Replaces the method's starting point; stored like `images`.
     clean_verdict: Verification | None = None
+    row: Tensor | None = None  # In the call, if it has `max_queries`.
     clean_output: Any = None  # The model's output for `images`, if this call has it already.
 
     def __len__(self) -> int:

@@ -27,6 +27,7 @@ class ModelCacheEntry:
     profiles: dict[Any, ModelProfile] = field(default_factory=dict)  # By input signature.
     agreements: set[Any] = field(default_factory=set)  # Of engine, precision and signature.
     failures: dict[Any, str] = field(default_factory=dict)  # The reason, by the same key.
+    output_errors: dict[Any, float] = field(default_factory=dict)  # The largest, by that key.
     programs: dict[Any, Any] = field(default_factory=dict)  # Compiled functions and CUDA graphs.
     lock: Any = field(default_factory=threading.Lock)  # Held by the call that replays the graphs.
 

@@ -39,7 +39,7 @@ class CheckedEngine:
     ) -> None:
         self.engine, self.reference, self.name = engine, reference, engine.name
         self.session, self.is_low_precision = session, is_low_precision
-        self.is_output_pending = False
+        self.is_output_pending, self.output_error = False, 0.0
         self.on_agreement: Callable[[], Any] | None = None
         self.records: list[PassRecord] | None = None  # If set, it receives each pass instead.
 
@@ -101,6 +101,7 @@ class CheckedEngine:
         error = float((actual - expected).norm() / spread.norm().clamp_min(1e-30))
         if not error <= (MAX_LOW_PRECISION_ERROR if self.is_low_precision else MAX_OUTPUT_ERROR):
             raise UnsupportedError(f"its output differs from the model's by {error:.1%}")
+        self.output_error = max(self.output_error, float((actual - expected).abs().max()))
         self.is_output_pending = False
 
 

@@ -1,6 +1,7 @@
 """Selects one call's engine, and the engines to fall back on."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,11 +53,26 @@ class EngineSelector:
     def is_low_precision(self) -> bool:
         return self.precision != self.model_precision
 
+    @cached_property
+    def full_precision(self) -> "EngineSelector":
+        """The selector for what 16 bits cannot decide."""
+        other = EngineSelector(self.adapter, self.codec, self.samples)
+        other.options, other.warnings = replace(self.options, precision="full"), self.warnings
+        other.select_engine(self.entry, self.pass_count, self.has_verdicts, self.is_training)
+        return other
+
+    def get_output_error(self) -> float:
+        """The largest difference that was seen between the engine's output and the model's."""
+        assert self.request is not None and isinstance(self.engine, CheckedEngine)
+        errors, key = self.entry.output_errors, self.request.key
+        errors[key] = max(errors.get(key, 0.0), self.engine.output_error)
+        return errors[key]
+
     def select_engine(
         self, entry: ModelCacheEntry | None, pass_count: int, has_verdicts: bool, is_training: bool
     ) -> None:
         """`pass_count` estimates the call's work, in passes of one sample."""
-        self.has_verdicts, self.is_training = has_verdicts, is_training
+        self.pass_count, self.has_verdicts, self.is_training = pass_count, has_verdicts, is_training
         adapter, requested = self.adapter, self.options.engine
         reasons = {
             "the model's tensors were created in inference mode": adapter.has_inference_tensors,
@@ -158,9 +174,9 @@ class EngineSelector:
         work = self.chunk_size, request.pass_count, self.adapter.inventory.parameters
         if self.options.engine == "auto" and not policy.should_fuse(device, profile, *work):
             return []
-        # A search on labels follows the boundary more closely than 16 bits resolve it.
-        needs_labels = self.adapter.spec.is_label_only or self.options.method == "decision"
-        if self.options.precision != "auto" or self.adapter.dtype != torch.float32 or needs_labels:
+        # Neither labels nor a query limit leave room to settle what 16 bits cannot resolve.
+        is_exact = self.adapter.spec.is_label_only or self.options.max_queries is not None
+        if is_exact or self.options.precision != "auto" or self.adapter.dtype != torch.float32:
             return [request]
         faster = policy.get_low_precisions(device, profile, self.chunk_size)
         precisions = [each for each in factory.low_precisions if each in faster]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .loading import create_shard
 from .replicas import synchronize_replicas, validate_same_output
 from .report import Evaluation
 from .samples import SampleResults, concatenate_results
+from .survivors import MEMORY_BYTE_COUNT, SurvivorStore
 
 
 def evaluate(
@@ -47,7 +49,8 @@ def evaluate(
         distributed: Under torch.distributed or torchrun, shard the samples across the ranks. All
             ranks must make the call, and all get the totals. False evaluates in this process only.
         keep_samples: Return every sample's results, with its adversarial input, as `per_sample`.
-        on_batch: Called with the `SampleResults` of each batch that this rank completes.
+        on_batch: Called with the `SampleResults` of each batch of this rank, in order, once they
+            are final. The cascade's are final only after the audit at the end.
         **options: As for `attack`, except that `seed` defaults to 0, and `model_kwargs` may
             name keys of dict batches to pass to the model.
     """
@@ -56,7 +59,9 @@ def evaluate(
     kwarg_names, constant_kwargs = _split_model_kwargs(options.pop("model_kwargs", None))
     evaluator = Evaluator(model, budgets, **options)
     counts, kept_results, deferred = VerdictCounts(), [], dict[Any, Any]()
-    with enter_distributed_context(distributed) as context, synchronize_replicas(model, context):
+    with ExitStack() as stack:
+        context = stack.enter_context(enter_distributed_context(distributed))
+        stack.enter_context(synchronize_replicas(model, context))
         shard = create_shard(loader, context, kwarg_names)
         source = KwargsSource(dict(constant_kwargs), shard.dataset_size)
 
@@ -74,23 +79,39 @@ def evaluate(
             validate_same_output(
                 lambda: evaluator.attack.logits(common.images, get_model_kwargs(common)), context
             )
+
+        def publish(results: SampleResults) -> None:
+            counts.add_results(results)
+            if keep_samples:
+                kept_results.append(results.copy_to_cpu())
+            if on_batch is not None:
+                on_batch(results)
+
+        file = stack.enter_context(SpooledTemporaryFile(MEMORY_BYTE_COUNT))
+        store = SurvivorStore(evaluator, context, file, get_model_kwargs, on_batch is not None)
         with _show_progress(progress and context.rank == 0, shard.sample_count) as update_progress:
             for batch in pool_batches(shard.batches, can_pool):
                 with _defer_warnings(deferred):
                     results = evaluator.evaluate_batch(
                         batch.images, batch.labels, batch.indices, get_model_kwargs(batch)
                     )
-                counts.add_results(results)
-                if keep_samples:
-                    kept_results.append(results.copy_to_cpu())
-                if on_batch is not None:
-                    on_batch(results)
+                if not keep_samples and on_batch is None:
+                    results.adversarial = results.adversarial.new_empty(len(batch), 0)
+                if (final := store.hold(batch, results)) is not None:
+                    publish(final)
                 update_progress(len(batch))
-                del batch, results  # Frees this pool before the next one is loaded.
+                del batch, results, final  # Frees this pool before the next one is loaded.
+            with _defer_warnings(deferred):
+                evidence = evaluator.audit_survivors(store)
+        for results in store.release():
+            publish(results)
         rank_counts, rank_results = zip(*context.all_gather((counts, kept_results)), strict=True)
     kept_results = [results for shard_results in rank_results for results in shard_results]
     evaluation = sum(rank_counts[1:], rank_counts[0]).create_evaluation(
-        evaluator, evaluator.budgets, concatenate_results(kept_results) if kept_results else None
+        evaluator,
+        evaluator.budgets,
+        evidence,
+        concatenate_results(kept_results) if kept_results else None,
     )
     deferred.pop(MaskedGradientWarning, None)  # It describes one batch; the total replaces it.
     if masked_count := max(evaluation.masked.values()):

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.batch import select_rows
+
 POOL_ELEMENTS, POOL_SAMPLES = 2**23, 1024
 
 IMAGE_KEYS = ("pixel_values", "images", "image", "img", "inputs", "input", "x")
@@ -30,6 +32,14 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def select(self, rows: Tensor) -> Batch:
+        model_kwargs = {
+            name: values[rows] if isinstance(values, Tensor) else [values[i] for i in rows.tolist()]
+            for name, values in self.model_kwargs.items()
+        }
+        columns = {name: value for name, value in vars(self).items() if name != "model_kwargs"}
+        return Batch(**select_rows(columns, rows), model_kwargs=model_kwargs)
 
     def get_signature(self) -> list[Any]:
         """Batches with equal signatures can be concatenated."""

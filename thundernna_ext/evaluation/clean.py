@@ -10,10 +10,11 @@ from ..core.options import AttackOptions
 from ..core.ranges import validate_ranges
 from ..core.state import Samples
 from ..models import ModelSession, ModelSpec
-from ..runtime.call import load_samples, open_context
+from ..runtime.call import open_context
 from ..runtime.context import AttackContext
 from ..runtime.inputs import BatchArguments
 from ..runtime.outcome import Outcome
+from ..runtime.pools import load_samples
 from ..runtime.strategy import Strategy
 from .batches import Batch
 from .samples import SampleResults, Verdict
@@ -37,7 +38,7 @@ def probe_batch(
 
 def create_clean_results(
     model: ModelSession, options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
-) -> tuple[SampleResults, ModelSpec]:
+) -> SampleResults:
     """Validate the batch and verify it unperturbed. Correct samples start as `MASKED`."""
     arguments = BatchArguments(
         batch.labels, eps=0, indices=batch.indices, model_kwargs=batch.model_kwargs
@@ -62,8 +63,12 @@ def create_clean_results(
         if not isinstance(labels, Tensor):
             raise ValueError("loader must yield labels for a model that returns several tensors")
         predictions = torch.empty(len(batch), 0)
-    predictions, is_wrong = predictions.cpu(), verdict.success.cpu()
-    verdicts = torch.where(is_wrong, int(Verdict.WRONG), int(Verdict.MASKED))
+    predictions, is_success = predictions.cpu(), verdict.success.cpu()
+    is_wrong = is_success
+    if objective.is_classifier and objective.criterion is not None:
+        is_wrong = predictions != labels.cpu()  # Whatever counts as a success of the attack.
+    verdicts = torch.where(is_success, int(Verdict.FOOLED), int(Verdict.MASKED))
+    verdicts.masked_fill_(is_wrong, int(Verdict.WRONG))
     notes: tuple[str, ...] = ()
     if verifier.is_randomized:
         notes = (
@@ -79,12 +84,13 @@ def create_clean_results(
         predictions=torch.stack([predictions] * len(budgets), 1),
         attacks=[None] * len(batch),
         adversarial=batch.images.detach().clone(),
-        distance=torch.where(is_wrong, 0.0, torch.inf).double(),
+        distance=torch.where(is_wrong | is_success, 0.0, torch.inf).double(),
         gradient_passes=torch.zeros_like(verdicts),
-        forward_passes=torch.zeros_like(verdicts),
+        forward_passes=model.report_passes(torch.zeros_like(verdicts)),
         task=options.task,
         class_count=output.shape[1] if objective.is_classifier or objective.is_dense else 0,
         notes=notes,
+        is_independent=context.spec.is_independent,
     )
     batch.clean_output = output if objective.is_classifier else None
-    return results, context.spec
+    return results

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.objectives import OBJECTIVES
+from .checks import Evidence, run_checks
 from .diagnostics import diagnose_attack, diagnose_labels
 from .report import Evaluation
 from .samples import SampleResults, Verdict
@@ -27,6 +28,7 @@ class VerdictCounts:
 
     class_count: int = 0
     notes: Counter[str] = field(default_factory=Counter)
+    attacks: Counter[str] = field(default_factory=Counter)  # Fooled samples, by `attacks`.
     gradient_passes: int = 0
     forward_passes: int = 0
     labels: Counter[int] = field(default_factory=Counter)
@@ -47,6 +49,7 @@ class VerdictCounts:
     def add_results(self, results: SampleResults) -> None:
         self.class_count = max(self.class_count, results.class_count)
         self.notes.update(results.notes)
+        self.attacks.update(filter(None, results.attacks))
         self.gradient_passes += int(results.gradient_passes.sum())
         self.forward_passes += int(results.forward_passes.sum())
         objective = OBJECTIVES[results.task]
@@ -67,6 +70,7 @@ class VerdictCounts:
         self,
         evaluator: Evaluator,
         budgets: Sequence[float],
+        evidence: Evidence,
         per_sample: SampleResults | None = None,
     ) -> Evaluation:
         labels = dict(sorted(self.labels.items()))
@@ -101,6 +105,15 @@ class VerdictCounts:
             gradient_passes=self.gradient_passes,
             forward_passes=self.forward_passes,
             per_sample=per_sample,
+            audit=evidence.audit,
+            checks=run_checks(
+                options,
+                evaluator.settings["method"],
+                self.attacks,
+                self.labels.total(),
+                self.gradient_passes,
+                evidence,
+            ),
         )
         if isinstance(self.pixel_counts, Tensor):
             has_void = self.ignored_pixel_count > 0 and options.ignore_index is None

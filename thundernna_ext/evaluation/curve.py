@@ -7,8 +7,11 @@ from torch import Tensor
 
 from ..api import Attack, Result
 from ..core.batch import find_indices, select_rows
+from ..models.session import QueryBudgetError
+from ..runtime.audit import FollowUp
 from ..runtime.call import run_attack
 from ..runtime.inputs import BatchArguments
+from ..runtime.strategy import Strategy
 from .batches import Batch
 from .samples import SampleResults, Verdict
 
@@ -25,10 +28,9 @@ class CurveSearch:
         results: SampleResults,
         budgets: tuple[float, ...],
         is_monotonic: bool,
-        is_independent: bool,
     ) -> None:
         self.batch, self.results, self.is_monotonic = batch, results, is_monotonic
-        self.is_independent = is_independent
+        self.is_independent = results.is_independent
         self.budgets = torch.tensor(budgets, dtype=torch.float64)
         self.first_index = int(budgets[0] == 0)  # Of the first positive budget.
         if self.first_index:
@@ -38,24 +40,27 @@ class CurveSearch:
         """Attack the correct samples, or all of which `target` is neither the label nor the clean
         prediction. A correct sample is fooled by any wrong prediction, even if not `target`."""
         results = self.results
-        rows = find_indices(results.verdicts[:, 0] != Verdict.WRONG)
+        rows = find_indices(results.distance > 0)
         if target is not None:
             is_label, is_prediction = results.labels == target, results.clean_predictions == target
             results.verdicts[is_label & is_prediction] = Verdict.ROBUST
             rows = find_indices(~is_label & ~is_prediction)
         if len(rows):
             for index in range(self.first_index, len(self.budgets)):
-                self._attack_rows(attack, rows, torch.full_like(rows, index), target=target)
+                self._attack_at(attack, rows, index, target)
 
     def bisect_budgets(self, screen: Attack) -> None:
         """Find the smallest budget at which a cheap attack succeeds. Its failures prove nothing."""
         low = torch.full((len(self.batch),), self.first_index)
         while len(rows := find_indices(low < (high := self._count_unbroken_budgets()))):
             middle = (low[rows] + high[rows]) // 2
-            result = self._attack_rows(screen, rows, middle, is_conclusive=False)
+            result = self._run_attack(screen, rows, middle)
+            self.record_result(result, rows, middle, is_conclusive=False)
             low[rows] = torch.where(result.success.cpu(), low[rows], middle + 1)
 
-    def descend_budgets(self, attack: Attack) -> None:
+    def descend_budgets(
+        self, attack: Attack, condition: Tensor | bool = True, strategy: Strategy | None = None
+    ) -> None:
         """Attack from each sample's largest unbroken budget down to its first conclusive failure.
 
         A failure costs far more than a success, and each sample has only one.
@@ -63,16 +68,41 @@ class CurveSearch:
         indices = self._count_unbroken_budgets() - 1
         while True:
             verdicts = self.results.verdicts.gather(1, indices.clamp_min(0)[:, None])[:, 0]
-            if not len(rows := find_indices((indices >= 0) & (verdicts == Verdict.MASKED))):
+            is_pending = (indices >= 0) & (verdicts == Verdict.MASKED) & condition
+            if not len(rows := find_indices(is_pending & self._can_afford(attack))):
                 return
-            self._attack_rows(attack, rows, indices[rows])
+            result = self._run_attack(attack, rows, indices[rows], strategy=strategy)
+            self.record_result(result, rows, indices[rows])
             indices = torch.minimum(indices, self._count_unbroken_budgets()) - 1
+
+    def attack_survivors(
+        self, attack: Attack, follow_up: FollowUp, condition: Tensor, target: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Attack each at its largest unbroken budget, and those that fall at the smaller ones.
+        Return the rows that could be attacked, and those that fell."""
+        results, rows = self.results, find_indices(condition & self._can_afford(attack))
+        if not len(rows):
+            return rows, rows
+        indices = (self._count_unbroken_budgets()[rows] - 1).clamp_min(0)
+        result = self._run_attack(attack, rows, indices, target, follow_up.strategy)
+        success = result.success.cpu()
+        if success.any() and follow_up.continuation is not None:
+            fooled, indices = rows[success], indices[success]
+            is_reopened = torch.zeros_like(results.verdicts, dtype=torch.bool)
+            is_reopened[fooled] = torch.arange(len(self.budgets)) <= indices[:, None]
+            is_reopened[:, : self.first_index] = False
+            results.verdicts[is_reopened & (results.verdicts != Verdict.WRONG)] = Verdict.MASKED
+            successes = _select_result(result, find_indices(success))
+            self._record_at(attack, successes, fooled, indices, target)
+            if target is None:
+                self.descend_budgets(attack, is_reopened.any(1), follow_up.continuation)
+        return rows[success | ~result.masked.cpu()], rows[success]
 
     def minimize_pixel_accuracy(self, attack: Attack) -> None:
         """Attack every sample at every budget: pixel accuracy falls even after a success."""
         results, rows = self.results, torch.arange(len(self.batch))
         for index in range(self.first_index, len(self.budgets)):
-            result = self._attack_rows(attack, rows, torch.full_like(rows, index))
+            result = self._attack_at(attack, rows, index, None)
             predictions = result.predictions.cpu()
             if predictions.shape != results.labels.shape:
                 logits = attack.logits(result.adversarial, self.batch.model_kwargs)
@@ -89,40 +119,71 @@ class CurveSearch:
     def _count_unbroken_budgets(self) -> Tensor:
         return (self.results.verdicts >= Verdict.MASKED).sum(1)
 
-    def _attack_rows(
+    def _can_afford(self, attack: Attack) -> Tensor:
+        """Whether `max_queries` leaves each sample enough passes for another attack."""
+        limit = (attack.options.max_queries or torch.inf) - attack.model.min_query_count
+        is_affordable = self.results.forward_passes <= limit
+        return is_affordable if self.is_independent else is_affordable & is_affordable.all()
+
+    def _attack_at(self, attack: Attack, rows: Tensor, index: int, target: int | None) -> Result:
+        """Attack at one of several independent budgets, which share `max_queries` evenly."""
+        reserved, indices = 0, torch.full_like(rows, index)
+        if max_queries := attack.options.max_queries:
+            available = max_queries - int(self.results.forward_passes.max())
+            share = available // (len(self.budgets) - index)
+            if share < attack.model.min_query_count:
+                raise QueryBudgetError
+            reserved = available - share
+        result = self._run_attack(attack, rows, indices, target, reserved_passes=reserved)
+        self._record_at(attack, result, rows, indices, target)
+        return result
+
+    def _run_attack(
         self,
         attack: Attack,
         rows: Tensor,
         budget_indices: Tensor,
-        is_conclusive: bool = True,
         target: int | None = None,
+        strategy: Strategy | None = None,
+        reserved_passes: int = 0,
     ) -> Result:
-        """Attack each of `rows` at its own budget, and record the result."""
+        """Attack each of `rows` at its own budget."""
         batch, results, eps = self.batch, self.results, self.budgets[budget_indices]
         selected = rows if self.is_independent else torch.arange(len(batch))
         if not self.is_independent:  # The other samples stay in the batch, unperturbed.
             eps = eps.new_zeros(len(batch)).index_copy(0, rows, eps)
         images = batch.images if len(selected) == len(batch) else batch.images[selected]
-        known = select_rows((batch.indices, batch.model_kwargs, batch.clean_output), selected)
+        spent = results.forward_passes + reserved_passes
+        known = select_rows(
+            (batch.indices, batch.model_kwargs, batch.clean_output, spent), selected
+        )
         arguments = BatchArguments(results.labels[selected], eps, target, None, *known)
-        result = Result.from_call(run_attack(attack.model, attack.options, images, arguments, True))
-        if len(selected) > len(rows):
-            attacks = tuple(result.attacks[row] for row in rows.tolist())
-            result = Result(**select_rows(vars(result), rows) | {"attacks": attacks})
+        call = run_attack(attack.model, attack.options, images, arguments, True, strategy=strategy)
+        result = Result.from_call(call)
+        self.add_work(result, selected)
+        return _select_result(result, rows) if len(selected) > len(rows) else result
+
+    def _record_at(
+        self, attack: Attack, result: Result, rows: Tensor, indices: Tensor, target: int | None
+    ) -> None:
         if target is not None:
-            results.predictions[rows, budget_indices] = predictions = result.predictions.cpu()
+            self.results.predictions[rows, indices] = predictions = result.predictions.cpu()
             names = (attack.options.method,) * len(rows)
-            result = replace(result, success=predictions != results.labels[rows], attacks=names)
-        self.record_result(result, rows, budget_indices, is_conclusive)
-        return result
+            result = replace(
+                result, success=predictions != self.results.labels[rows], attacks=names
+            )
+        self.record_result(result, rows, indices)
+
+    def add_work(self, result: Result, rows: Tensor) -> None:
+        results = self.results
+        results.gradient_passes.index_add_(0, rows, result.gradient_passes.cpu())
+        results.forward_passes.index_add_(0, rows, result.forward_passes.cpu())
+        results.notes = tuple(dict.fromkeys(results.notes + result.notes))
 
     def record_result(
         self, result: Result, rows: Tensor, budget_indices: Tensor, is_conclusive: bool = True
     ) -> None:
         results, verdicts = self.results, self.results.verdicts[rows]
-        results.gradient_passes.index_add_(0, rows, result.gradient_passes.cpu())
-        results.forward_passes.index_add_(0, rows, result.forward_passes.cpu())
-        results.notes = tuple(dict.fromkeys(results.notes + result.notes))
         success, distance = result.success.cpu(), result.distance.cpu().double()
         offsets = torch.arange(len(self.budgets)) - budget_indices[:, None]
         is_above = is_below = offsets == 0
@@ -132,7 +193,8 @@ class CurveSearch:
         # A stored example is replaced only by a success at a smaller budget.
         is_kept = (verdicts == Verdict.FOOLED) & (~success[:, None] | (offsets <= 0))
         is_replaced = ~is_kept.any(1)
-        results.adversarial[rows[is_replaced]] = result.adversarial[is_replaced]
+        if results.adversarial.numel():  # Otherwise the caller has no use for them.
+            results.adversarial[rows[is_replaced]] = result.adversarial[is_replaced]
         is_improved = is_replaced & success & (verdicts[:, 0] != Verdict.WRONG)
         results.distance[rows[is_improved]] = distance[is_improved]
         for index, row in zip(
@@ -152,3 +214,8 @@ class CurveSearch:
         ):
             indices, columns = is_fooled.nonzero().unbind(1)
             results.predictions[rows[indices], columns] = predictions.cpu()[indices]
+
+
+def _select_result(result: Result, rows: Tensor) -> Result:
+    attacks = tuple(result.attacks[row] for row in rows.tolist())
+    return Result(**select_rows(vars(result), rows) | {"attacks": attacks})

@@ -15,8 +15,11 @@ from ..core.objectives import OBJECTIVES
 from ..core.options import AttackOptions
 from ..min_perturbation import find_min_perturbation
 from ..models import ModelSession
+from ..runtime.audit import FollowUp, Survivors, run_audit, run_unbounded_attack
+from ..runtime.strategies import get_strategy
 from .batches import Batch
 from .budgets import parse_budgets
+from .checks import Evidence
 from .clean import create_clean_results, probe_batch
 from .curve import CurveSearch
 from .samples import SampleResults, Verdict
@@ -58,6 +61,7 @@ class Evaluator:
             self.model, **(_get_default_options(self.options) | self.options)
         )
         self._is_monotonic = self.options.get("method", "cascade") in MONOTONIC_METHODS
+        self.is_audited = get_strategy(self.attack.options).is_audited and not self.finds_distances
         task, objective = self.attack.options.task, self.attack.options.objective_type
         if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
             raise ValueError(
@@ -96,15 +100,15 @@ class Evaluator:
         target: int | None = None,
     ) -> SampleResults:
         """Attack the correct samples. With `labels=None`, the clean predictions are the labels.
+        The cascade's survivors still need `audit_survivors`.
 
         With `target`, a classifier is attacked toward that class at each budget independently.
         """
         options = self.attack.options
         model_kwargs = ModelKwargs.create(model_kwargs, len(images), images.device)
         batch = Batch(images, labels, torch.as_tensor(indices).cpu(), model_kwargs)
-        results, spec = create_clean_results(self.model, options, batch, self.budgets)
-        is_monotonic = self._is_monotonic and target is None
-        search = CurveSearch(batch, results, self.budgets, is_monotonic, spec.is_independent)
+        results = create_clean_results(self.model, options, batch, self.budgets)
+        search = CurveSearch(batch, results, self.budgets, self._is_monotonic and target is None)
         if self.finds_distances:
             self._find_distances(search)
         elif options.objective_type.is_dense:
@@ -113,17 +117,55 @@ class Evaluator:
             search.attack_each_budget(self.attack, target)
         else:
             has_several_budgets = len(self.budgets) - search.first_index > 1
-            if has_several_budgets and options.method == "cascade":
+            if has_several_budgets and self.is_audited and options.max_queries is None:
                 search.bisect_budgets(self._screen)
             search.descend_budgets(self.attack)
-        results.forward_passes = self.model.report_passes(results.forward_passes)
+        results.forward_passes += self.model.report_passes(torch.zeros_like(batch.indices))
         return results
+
+    def audit_survivors(self, survivors: Survivors) -> Evidence:
+        """Complete the cascade's verdicts, once `evaluate_batch` has seen every sample."""
+        options = self.attack.options
+        if not self.is_audited:
+            return Evidence()
+        assert options.seed is not None
+        audit = run_audit(survivors, options, options.seed)
+        if {"mask", "eps_scale", "is_adversarial", "max_queries"} & self.options.keys():
+            return Evidence(audit)
+        return Evidence(audit, run_unbounded_attack(survivors, options.seed))
+
+    def find_survivors(self, results: SampleResults, target: int | None = None) -> Tensor:
+        """Whether each sample's verdict awaits the audit."""
+        if target is not None:
+            classes = results.labels, results.clean_predictions, results.predictions[:, 0]
+            is_survivor = (torch.stack(classes) != target).all(0) & (self.budgets[0] > 0)
+        else:
+            is_survivor = (results.verdicts[:, int(self.budgets[0] == 0) :] == Verdict.ROBUST).any(
+                1
+            )
+        return is_survivor & self.is_audited
+
+    def attack_survivors(
+        self,
+        batch: Batch,
+        results: SampleResults,
+        follow_up: FollowUp,
+        is_drawn: Tensor,
+        target: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Update `results`. Return the rows that could be attacked, and those that fell."""
+        search = CurveSearch(batch, results, self.budgets, target is None)
+        is_drawn = is_drawn & self.find_survivors(results, target)
+        return search.attack_survivors(self.attack, follow_up, is_drawn, target)
 
     def _find_distances(self, search: CurveSearch) -> None:
         batch, results = search.batch, search.results
         if not len(rows := find_indices(results.verdicts[:, 0] == Verdict.MASKED)):
             return
         rows = rows if search.is_independent else torch.arange(len(batch))
+        options = dict(self.options)
+        if "max_queries" in options:
+            options["max_queries"] -= int(results.forward_passes.max())
         result = find_min_perturbation(
             self.model,
             batch.images[rows],
@@ -131,8 +173,9 @@ class Evaluator:
             max_eps=self.budgets[0],
             indices=batch.indices[rows],
             model_kwargs=select_rows(batch.model_kwargs, rows),
-            **self.options,
+            **options,
         )
+        search.add_work(result, rows)
         search.record_result(result, rows, torch.zeros_like(rows))
 
     @cached_property

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any
 
+from ..runtime.audit import Audit
 from .budgets import format_budget
+from .checks import Check
 from .samples import SampleResults
 
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -38,6 +40,10 @@ class Evaluation:
     forward_passes: int = field(default=0, compare=False)
     per_sample: SampleResults | None = field(default=None, compare=False, repr=False)
     """Every sample's results in data set order, with `keep_samples=True`."""
+    audit: Audit | None = None
+    """What the audit of the cascade's shortcut found; None for any other method."""
+    checks: list[Check] = field(default_factory=list, compare=False)
+    """The checklist against gradient masking."""
 
     @property
     def budgets(self) -> tuple[float, ...]:
@@ -73,7 +79,18 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        return "\n".join([self.format_table(), *(f"Note: {note}" for note in self.notes)])
+        notes = (f"Note: {note}" for note in self.notes)
+        return "\n".join([self.format_table(), *self.format_checks(), *notes])
+
+    def format_checks(self) -> list[str]:
+        """Lines for the audit and the checks that apply. Only a failed one needs its figures."""
+        lines = [] if self.audit is None else [f"Audit: {self.audit}"]
+        if passed := [check.name.lower() for check in self.checks if check.passed]:
+            lines.append(f"Checks passed: {'; '.join(passed)}.")
+        for check in self.checks:
+            if check.passed is False and check.detail != str(self.audit):
+                lines.append(f"Check failed: {check.name.lower()}. {check.detail}")
+        return lines
 
     def format_table(self) -> str:
         def format_row(name: str, count: int, masked: int, interval: tuple[float, float]) -> list:

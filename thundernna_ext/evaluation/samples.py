@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.batch import select_rows
+
 
 class Verdict(IntEnum):
     WRONG = 0  # Misclassified before any attack.
@@ -45,9 +47,16 @@ class SampleResults:
     class_count: int = 0
     notes: tuple[str, ...] = ()
     """Defenses that the attacks detected, and how they were handled."""
+    is_independent: bool = True
+    """Whether a sample's output is independent of the rest of its batch."""
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def select(self, rows: Tensor) -> SampleResults:
+        columns = {k: v for k, v in vars(self).items() if isinstance(v, Tensor)}
+        attacks = [self.attacks[row] for row in rows.tolist()]
+        return replace(self, attacks=attacks, **select_rows(columns, rows))
 
     def copy_to_cpu(self) -> SampleResults:
         return replace(self, adversarial=self.adversarial.cpu())
@@ -59,6 +68,7 @@ def concatenate_results(parts: Sequence[SampleResults]) -> SampleResults:
     merged: dict[str, Any] = {
         "task": parts[0].task,
         "class_count": max(part.class_count for part in parts),
+        "is_independent": all(part.is_independent for part in parts),
         "notes": tuple(dict.fromkeys(note for part in parts for note in part.notes)),
     }
     for field in fields(SampleResults):

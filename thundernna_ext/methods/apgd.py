@@ -49,7 +49,7 @@ class ApgdState(TensorBatch):
 class Apgd(Method):
     default_steps = 100
     default_random_start = True
-    refines_near_boundary = True
+    has_strong_first_step = True
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)

@@ -29,7 +29,10 @@ class Method(ABC):
     stays_feasible: ClassVar[bool] = True  # `state.x` is always inside the budget.
     has_step_size: ClassVar[bool] = True
     own_loss: ClassVar[str | None] = None  # The built-in loss that replaces `options.loss`.
-    refines_near_boundary: ClassVar[bool] = False  # See runtime/single_method.py.
+    has_strong_first_step: ClassVar[bool] = False  # It is worth verifying on its own.
+    compares_outputs: ClassVar[bool] = (
+        False  # 16-bit logits would mislead it, as without gradients.
+    )
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         self.steps: int = options.steps

@@ -24,6 +24,7 @@ class Fab(ExteriorPointMethod):
     target_count = 9
     stops_early = True
     has_step_size = False
+    compares_outputs = True
     own_loss = "margin"
 
     @staticmethod

@@ -20,7 +20,7 @@ def _create_schedule(method: type["GradientAscent"], steps: int, device: torch.d
 
 
 class GradientAscent(Method):
-    refines_near_boundary = True
+    has_strong_first_step = True
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)

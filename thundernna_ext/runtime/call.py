@@ -1,47 +1,33 @@
-"""One call, from the caller's arguments to an outcome, pool by pool in flat memory."""
+"""One call, from the caller's arguments to an outcome."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.batch import concatenate, move_to_device
+from ..core.batch import move_to_device
 from ..core.codec import InputCodec, validate_images
 from ..core.errors import logger
 from ..core.model_kwargs import ModelKwargs
 from ..core.options import AttackOptions
 from ..core.state import Samples
+from ..engines.cache import ModelCacheEntry
 from ..engines.selection import EngineSelector
 from ..models import ModelAdapter, ModelSession
-from ..ops.broadcast import copy_where_
 from .context import AttackContext
 from .cuda_graphs import GraphSession
-from .diagnosis import Diagnosis, warn_caller
+from .diagnosis import warn_caller
 from .inputs import BatchArguments, ValidatedInputs, validate_inputs
 from .kernel_check import check_kernels
-from .outcome import Outcome
+from .pools import CallResult, PoolRunner
 from .probing import MAX_SAMPLE_COUNT, is_brief, probe_spec, reuse_spec, validate_output_item
-from .single_method import verify_outcome_
+from .queries import MIN_FAST_ENGINE_BUDGET, QueryBudget, limit_session
 from .strategies import Strategy, get_strategy
+from .surrogate import DEFAULT_EOT_SAMPLES, open_surrogate
 from .verification import Verifier
-
-DEFAULT_EOT_SAMPLES = 20
-# When samples finish at different times, this many input elements wait behind the slots.
-_POOL_ELEMENT_COUNT = {"cpu": 2**23, "cuda": 2**28}
-
-
-@dataclass
-class CallResult:
-    adversarial: Tensor  # With the layout and the device of the caller's images.
-    context: AttackContext
-    # The rest is set only with verdicts. `outcome.adversarial` is empty.
-    outcome: Outcome | None = None
-    distance: Tensor | None = None
-    masked: Tensor | None = None
 
 
 @contextmanager
@@ -61,7 +47,16 @@ def open_context(
     targeted = arguments.targets is not None or options.targets is not None
     strategy.validate_call(options, targeted)
     objective = options.objective_type(options.loss, targeted, options.is_adversarial)
-    with adapter.open_scope(is_training, compiles=options.engine == "compile"):
+    if options.surrogate is not None and not strategy.accepts_surrogate:
+        raise ValueError(
+            f"method={options.method!r} follows no substitute gradient: leave out surrogate, or "
+            'use method="cascade" or a gradient method'
+        )
+    limit_session(adapter.session, options.max_queries, len(images))
+    with (
+        adapter.open_scope(is_training, compiles=options.engine == "compile"),
+        ExitStack() as stack,
+    ):
         if adapter.device.type == "cuda":
             methods, run = (
                 strategy.get_method_names(options),
@@ -80,13 +75,9 @@ def open_context(
         elif len(images) and not is_brief(adapter, codec, samples, pass_count):
             entry = reuse_spec(adapter, codec, samples)
         engines = EngineSelector(adapter, codec, samples)
-        if pass_count and options.engine != "eager" and adapter.spec.output is not None:
-            if strategy.requires_autograd:
-                engines.report_fallback(
-                    options.engine, engines.precision, "second derivatives need eager autograd"
-                )
-            else:
-                engines.select_engine(entry, pass_count, has_verdicts, is_training)
+        select_engine = partial(_select_engine, strategy, pass_count, has_verdicts, is_training)
+        if options.surrogate is None or adapts:
+            select_engine(engines, entry)
         verifier = Verifier(engines, objective, inputs.unchecked_labels)
         verifier.is_randomized = adapter.spec.is_randomized and not is_training
         seed = options.seed
@@ -96,32 +87,39 @@ def open_context(
         context = AttackContext(
             options, codec, engines, verifier, GraphSession(engines), seed, eot_samples
         )
-        try:
-            yield context, inputs
-        finally:
-            context.graphs.close()
+        stack.callback(context.graphs.close)
+        if options.max_queries is not None and len(images):
+            samples.row = torch.arange(len(images), device=images.device)
+            costs = verifier.passes_per_verdict, eot_samples
+            verifier.queries = QueryBudget(engines, arguments.spent_passes, *costs)
+            adapter.session.min_query_count = verifier.queries.min_count
+        if options.surrogate is not None and len(images):
+            context.surrogate = open_surrogate(context, stack, is_training)
+            select_engine(context.surrogate.engines, None)
+        yield context, inputs
         engines.update_cache()
     for message in engines.warnings[:1]:
         warn_caller(message)
 
 
-def load_samples(context: AttackContext, samples: Samples) -> Samples:
-    """Moves a pool to the model's device, and fills in missing labels. The layout is always the
-    same, so that the caller's does not change the result."""
-    device, images, labels = context.codec.device, samples.images, samples.labels
-    is_on_device = isinstance(labels, Tensor) and labels.device == images.device == device
-    if not is_on_device or samples.sample_index is None or samples.sample_index.device != device:
-        samples = move_to_device(samples, device)
-    if images.is_inference() or not images.is_contiguous():
-        samples = replace(
-            samples, images=samples.images.clone(memory_format=torch.contiguous_format)
-        )
-    if labels is None:
-        verifier = context.verifier
-        samples = replace(
-            samples, labels=verifier.objective.predict(verifier.compute_clean_output(samples))
-        )
-    return samples
+def _select_engine(
+    strategy: Strategy,
+    pass_count: int,
+    has_verdicts: bool,
+    is_training: bool,
+    engines: EngineSelector,
+    entry: ModelCacheEntry | None,
+) -> None:
+    options = engines.options
+    if not pass_count or options.engine == "eager" or engines.adapter.spec.output is None:
+        return
+    if strategy.requires_autograd:
+        reason = "second derivatives need eager autograd"
+    elif options.max_queries is not None and options.max_queries < MIN_FAST_ENGINE_BUDGET:
+        reason = f"max_queries={options.max_queries} cannot pay for comparing it with the model"
+    else:
+        return engines.select_engine(entry, pass_count, has_verdicts, is_training)
+    return engines.report_fallback(options.engine, engines.precision, reason)
 
 
 def run_attack(
@@ -137,60 +135,33 @@ def run_attack(
     strategy = strategy or get_strategy(options)
     # Early stopping and restarts rest on verdicts too.
     is_verified = has_verdicts or strategy.has_survivor_stages(options)
+    is_verified |= options.max_queries is not None or options.surrogate is not None
+    is_audited = strategy.is_audited and not isinstance(model, ModelSession)  # Its owner audits.
     for requires_probe in (is_verified, True):
         flags = is_verified, is_training, requires_probe
         with open_context(model, options, images, arguments, strategy, *flags) as (context, inputs):
             # A call that skipped the probe needs it if its first pass fails.
             has_probe = requires_probe or context.spec.output
             try:
-                result, diagnosis = _attack_pools(context, strategy, images, inputs, has_verdicts)
+                runner = PoolRunner(context, strategy, images, inputs)
+                result = runner.run(has_verdicts, is_audited)
             except (RuntimeError, IndexError, AssertionError, MemoryError) as error:
                 if has_probe or context.spec.output:
                     raise
                 logger.info("The model's first pass failed; probing it: %s", error)
             else:
                 break
-    if result.outcome is not None and not isinstance(model, ModelSession):
-        session = context.engines.adapter.session
-        result.outcome.forward_passes = session.report_passes(result.outcome.forward_passes)
-    diagnosis.warn()
+    if result.outcome is not None:
+        result.outcome.forward_passes = report_passes(context, result.outcome.forward_passes)
+    runner.diagnosis.warn()
     return result
 
 
-def _attack_pools(
-    context: AttackContext,
-    strategy: Strategy,
-    images: Tensor,
-    inputs: ValidatedInputs,
-    has_verdicts: bool,
-) -> tuple[CallResult, Diagnosis]:
-    count, pool_size = len(images), _get_pool_size(context, strategy)
-    result, parts, diagnosis = CallResult(images, context), [], Diagnosis()
-    for start in range(0, count, pool_size):
-        rows = slice(start, start + pool_size)
-        samples = load_samples(
-            context, inputs.samples if count <= pool_size else inputs.samples.select(rows)
-        )
-        outcome = _attack_pool(context, strategy, samples, inputs, has_verdicts)
-        masked = diagnosis.update(context, samples, outcome)
-        if start == 0:
-            is_final = count <= pool_size and samples.images is inputs.samples.images
-            result.adversarial = outcome.adversarial if is_final else torch.empty_like(images)
-        if result.adversarial is not outcome.adversarial:
-            result.adversarial[rows] = outcome.adversarial
-        if has_verdicts:
-            distance = context.codec.compute_distance(outcome.adversarial, samples.images)
-            outcome.adversarial = distance[:0]
-            parts.append((outcome, distance, masked))
-    if not count:
-        result.adversarial = inputs.samples.images.clone()
-    elif has_verdicts:
-        merged = concatenate(parts)
-        is_on_device = context.codec.device == images.device
-        result.outcome, result.distance, result.masked = (
-            merged if is_on_device else move_to_device(merged, images.device)
-        )
-    return result, diagnosis
+def report_passes(context: AttackContext, counts: Tensor) -> Tensor:
+    """Each sample's passes in this call, with a share of those that served them all."""
+    if (queries := context.verifier.queries) is not None:
+        counts = torch.from_numpy(queries.spent).to(counts)
+    return context.engines.adapter.session.report_passes(counts)
 
 
 def compute_clean_output(
@@ -225,35 +196,3 @@ def _run_smoke_test(norm: str, model: Callable[..., Any], images: Tensor, method
     options = AttackOptions.parse({"eps": eps, "norm": norm, "method": method, **settings})
     options = get_strategy(options).resolve_options(options)
     return run_attack(model, options, images, BatchArguments(), False, is_training=True).adversarial
-
-
-def _get_pool_size(context: AttackContext, strategy: Strategy) -> int:
-    engines = context.engines
-    if not engines.is_splittable or not strategy.has_survivor_stages(context.options):
-        return engines.chunk_size
-    element_count = _POOL_ELEMENT_COUNT["cpu" if context.codec.device.type == "cpu" else "cuda"]
-    return max(engines.chunk_size, element_count // max(context.codec.sample_shape.numel(), 1))
-
-
-def _attack_pool(
-    context: AttackContext,
-    strategy: Strategy,
-    samples: Samples,
-    inputs: ValidatedInputs,
-    has_verdicts: bool,
-) -> Outcome:
-    if inputs.max_eps == 0:
-        outcome = Outcome.create_unperturbed(samples, context.verifier.verify_clean(samples))
-        outcome.has_signal.fill_(True)
-        return outcome
-    outcome = strategy.run(context, samples, has_verdicts)
-    if (
-        has_verdicts
-        and not context.engines.is_splittable
-        and strategy.has_survivor_stages(context.options)
-    ):
-        verify_outcome_(context, samples, outcome)  # Points from different runs now share a batch.
-    if inputs.has_zero_eps:  # A value may lie a rounding error outside the bounds.
-        copy_where_(outcome.adversarial, samples.images, samples.eps == 0)
-        outcome.has_signal |= samples.eps == 0
-    return outcome

@@ -1,21 +1,27 @@
 """What every stage of one call shares."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from ..core.batch import find_indices
 from ..core.codec import InputCodec
 from ..core.options import AttackOptions
+from ..core.state import Samples
 from ..engines.selection import EngineSelector
-from ..models import ModelSpec
+from ..models import ModelAdapter, ModelSpec
 from .cuda_graphs import GraphSession
 from .verification import Verifier
 
 
 @dataclass
 class AttackContext:
+    """`engines` steer the attack, and `verifier` decides. The variants of a context differ only in
+    what steers."""
+
     options: AttackOptions
     codec: InputCodec
     engines: EngineSelector
@@ -23,6 +29,8 @@ class AttackContext:
     graphs: GraphSession
     seed: int
     eot_samples: int
+    surrogate: "AttackContext | None" = None  # The variant that steers with `options.surrogate`.
+    has_own_scores: bool = False  # The outputs of `engines` are not those of the caller's model.
     # Ordered sets of what produced the results.
     engine_names: dict[str, None] = field(default_factory=dict)
     precisions: dict[str, None] = field(default_factory=dict)
@@ -31,7 +39,42 @@ class AttackContext:
 
     @property
     def spec(self) -> ModelSpec:
-        return self.engines.adapter.spec
+        return self.verifier.engines.adapter.spec
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether a pass of `engines` is one of the caller's model."""
+        return self.engines.adapter.session is self.verifier.engines.adapter.session
+
+    @property
+    def reference(self) -> Self:
+        return self.steer_with(self.engines.adapter, self.has_own_scores)
+
+    @property
+    def full_precision(self) -> Self:
+        is_low_precision = self.engines.is_low_precision
+        return replace(self, engines=self.engines.full_precision) if is_low_precision else self
+
+    def steer_with(self, adapter: ModelAdapter, has_own_scores: bool) -> Self:
+        """The variant that runs `adapter` with autograd."""
+        engines = EngineSelector(adapter, self.codec, self.engines.samples)
+        engines.chunk_size = self.engines.chunk_size
+        return replace(self, engines=engines, has_own_scores=has_own_scores)
+
+    def compute_scores(self, images: Tensor, samples: Samples) -> Tensor:
+        """One pass of what steers, without a fast engine, on `images` stored like the samples'."""
+        verifier = self.verifier
+        if self.has_own_scores:
+            queries = verifier.queries if self.runs_model else None
+            verifier = Verifier(self.engines, verifier.objective, {}, queries)
+        return verifier.compute_reference_output(images, samples)
+
+    def can_afford(self, samples: Samples, pass_count: int = 0) -> Tensor:
+        """Whether `max_queries` leaves each sample `pass_count` and one step of any method."""
+        if (queries := self.verifier.queries) is None:
+            return torch.ones_like(samples.eps, dtype=torch.bool)
+        is_affordable = queries.can_afford(samples, pass_count + 3 * self.eot_samples)
+        return is_affordable if self.engines.is_splittable else is_affordable & is_affordable.all()
 
     def get_seed_key(self, restart: int) -> int:
         """A signed 64-bit hash of the seed and `restart`."""

@@ -61,7 +61,7 @@ class GraphSession:
     """One call's exclusive use of its model's graphs."""
 
     def __init__(self, engines: EngineSelector) -> None:
-        self.engines = engines
+        self.engines = engines  # An executor may run another selector of the same model.
         self.cache: _GraphCache | None = None
         self.refreshed: set[_Capture] = set()
 
@@ -84,6 +84,7 @@ class GraphSession:
 
 def create_executor(
     session: GraphSession,
+    engines: EngineSelector,
     samples: Samples,
     method: Method,
     oracle: LossOracle,
@@ -91,16 +92,16 @@ def create_executor(
     seed_key: int,
 ) -> Executor:
     """One that replays graphs, if an iteration reads nothing that a graph would freeze."""
-    engines, objective, bounds = session.engines, oracle.objective, oracle.codec.threat_model.bounds
+    objective, bounds = oracle.objective, oracle.codec.threat_model.bounds
     can_capture = (
-        engines.can_capture and oracle.engine is engines.engine and oracle.eot_samples == 1
+        engines.can_capture and options.max_queries is None and oracle.eot_samples == 1
         and objective.is_capturable and bounds is not None
         and samples.model_kwargs is None and samples.labels.dim() == 1
     )  # fmt: skip
     if not can_capture or engines.request is None or (cache := session.acquire_cache()) is None:
         return Executor(method, oracle, options, seed_key)
     executor = GraphExecutor(method, oracle, options, seed_key)
-    executor.session, executor.cache = session, cache
+    executor.session, executor.engines, executor.cache = session, engines, cache
     executor.key = (
         *(engines.request.key, oracle.codec.stored_dtype, options.norm, options.normalized, bounds),
         *(type(method), method.steps, method.early_stop, options.random_start),
@@ -111,6 +112,7 @@ def create_executor(
 
 class GraphExecutor(Executor):
     session: GraphSession
+    engines: EngineSelector
     cache: _GraphCache
     key: tuple  # Everything that an iteration reads, apart from its state and the weights.
     capture: _Capture | None = None
@@ -143,7 +145,7 @@ class GraphExecutor(Executor):
             self.capture.step.replay()
             if not index:
                 self._compare_replay(self.capture)
-        self.session.engines.adapter.session.pass_count += count * self.capture.pass_count
+        self.engines.adapter.session.pass_count += count * self.capture.pass_count
         return None
 
     def finish(self) -> None:
@@ -151,18 +153,18 @@ class GraphExecutor(Executor):
             super().finish()
         else:
             self.capture.finish.replay()
-            self.session.engines.adapter.session.pass_count += len(self.state)
+            self.engines.adapter.session.pass_count += len(self.state)
 
     def _get_size(self, count: int) -> int:
         """A batch that will shrink is padded to a power of two, so that few graphs serve it."""
         if not self.method.early_stop:
             return count
         padded = max(1 << (count - 1).bit_length(), _MIN_PADDED_SIZE)
-        return max(min(padded, self.session.engines.chunk_size), count)
+        return max(min(padded, self.engines.chunk_size), count)
 
     def _compare_replay(self, capture: _Capture) -> None:
         """A graph from an earlier call has frozen the model's Python as it was then."""
-        engines, engine = self.session.engines, self.oracle.engine
+        engines, engine = self.engines, self.oracle.engine
         assert isinstance(engine, CheckedEngine)
         compared = engines.adapter.session.compared
         is_trusted = engines.adapter.inventory.is_stock or id(capture) in compared
@@ -178,8 +180,8 @@ class GraphExecutor(Executor):
 
     def _capture(self, state: BatchState) -> _Capture | None:
         """Returns None, and disables the model's graphs, unless a replay equals the launches."""
-        cache, request, tensors = self.cache, self.session.engines.request, state.get_tensors()
-        engine, model_session = self.oracle.engine, self.session.engines.adapter.session
+        cache, request, tensors = self.cache, self.engines.request, state.get_tensors()
+        engine, model_session = self.oracle.engine, self.engines.adapter.session
         records: list[PassRecord] = []
         assert request is not None and isinstance(engine, CheckedEngine)
         weights = request.weights

@@ -25,6 +25,7 @@ class BatchArguments(NamedTuple):
     indices: Any = None
     model_kwargs: Any = None
     clean_output: Any = None
+    spent_passes: Tensor | None = None  # Of `max_queries`, in an evaluation's earlier calls.
 
 
 class ValidatedInputs(NamedTuple):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from ..core.batch import find_indices
 from ..core.objectives.classification import rank_other_classes
 from ..core.options import AttackOptions
 from ..core.state import Samples, Verification
@@ -13,30 +12,6 @@ from .context import AttackContext
 from .outcome import Outcome
 from .stage import Stage
 from .strategy import Strategy
-
-# A 16-bit gradient gains a few percent less, which matters only near the boundary. A sample whose
-# margin is within this fraction of its progress from zero takes more steps on the caller's model.
-_NEAR_BOUNDARY_FRACTIONS = {"bfloat16": 0.1, "mixed": 0.1, "float16": 0.02}
-_REFINEMENT_STEPS = 4
-
-
-def refine_near_boundary_(
-    context: AttackContext, options: AttackOptions, samples: Samples, outcome: Outcome
-) -> None:
-    engines = context.engines
-    if not engines.is_low_precision or context.verifier.objective.ranks_by_loss:
-        return
-    progress = outcome.best_margin - outcome.initial_margin
-    is_close = outcome.best_margin.abs() < _NEAR_BOUNDARY_FRACTIONS[engines.precision] * progress
-    index = find_indices(is_close if outcome.verdict is None else is_close & ~outcome.success)
-    if not len(index):
-        return
-    close = samples.select(index)
-    close.start, close.step_size = outcome.adversarial[index], close.eps / 4
-    refinement = replace(options, method="cosine_pgd", steps=_REFINEMENT_STEPS, random_start=False)
-    refined = Stage(context, refinement, close, engine=engines.reference).run()
-    outcome.add_work_(index, refined)
-    outcome.take_points_(index, refined, ~refined.has_nonfinite_output)
 
 
 def verify_outcome_(context: AttackContext, samples: Samples, outcome: Outcome) -> None:
@@ -50,6 +25,7 @@ class MethodStrategy(Strategy):
     def __init__(self, name: str) -> None:
         self.method = METHODS[name]
         self.requires_autograd = self.method.requires_autograd
+        self.accepts_surrogate = self.method.gradient_passes_per_step > 0
 
     def resolve_options(self, options: AttackOptions) -> AttackOptions:
         method = self.method
@@ -94,9 +70,13 @@ class MethodStrategy(Strategy):
         options, verifier, method = context.options, context.verifier, self.method
         if verifier.is_randomized and options.early_stop:  # Any unlucky draw would end the search.
             options = replace(options, early_stop=False)
-        target_classes = None
+        target_classes, steering = None, context.surrogate or context
         if method.target_count:
-            logits = verifier.compute_clean_output(samples)
+            logits = (
+                steering.compute_scores(samples.images, samples)
+                if steering.has_own_scores
+                else verifier.compute_clean_output(samples)
+            )
             target_classes = rank_other_classes(
                 logits, samples.labels, method.target_count
             ).T.contiguous()
@@ -107,24 +87,21 @@ class MethodStrategy(Strategy):
             options.random_start or options.steps == 1
         )
 
+        is_verified = has_verdicts or options.early_stop or round_count > 1 or compares_clean_loss
+
         def run_round(restart: int, index: torch.Tensor | None) -> Outcome:
             part = samples
             if target_classes is not None:
                 part = replace(part, target_classes=target_classes[restart % len(target_classes)])
             part = part if index is None else part.select(index)
-            expects_early_success = restart == 0 and method.refines_near_boundary
-            outcome = Stage(context, options, part, restart, None, expects_early_success).run()
-            if method.refines_near_boundary and options.steps > 2:
-                refine_near_boundary_(context, options, part, outcome)
-            if outcome.verdict is None and (
-                has_verdicts or options.early_stop or round_count > 1 or compares_clean_loss
-            ):
-                verify_outcome_(context, part, outcome)
-            return outcome
+            expects_early_success = restart == 0 and method.has_strong_first_step
+            quorum = 0.5 if is_verified else None
+            return Stage(steering, options, part, restart, expects_early_success, quorum).run()
 
         best = run_round(0, None)
         for restart in range(1, round_count):
-            if not len(index := context.find_rows(~best.success | is_graded)):
+            is_pending = (~best.success | is_graded) & context.can_afford(samples)
+            if not len(index := context.find_rows(is_pending)):
                 break
             outcome = run_round(restart, index)
             assert best.verdict is not None and outcome.verdict is not None
@@ -144,6 +121,7 @@ class MethodStrategy(Strategy):
                 not options.random_start
                 and not method.uses_random_key
                 and not verifier.is_randomized
+                and steering is context
             )
             _keep_clean_successes_(context, samples, best, starts_clean)
         return best

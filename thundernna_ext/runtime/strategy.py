@@ -12,6 +12,8 @@ class Strategy(ABC):
     """The defaults suit a suite of several methods."""
 
     adapts_to_defenses = True
+    accepts_surrogate = True
+    is_audited = False
     requires_autograd = False
     requires_eps = True  # Otherwise a missing budget is infinite.
 

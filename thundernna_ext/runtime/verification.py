@@ -1,5 +1,6 @@
 """Verdicts. Each comes from the caller's own model, in its own dtype, on the stored inputs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..core.objectives import Objective
 from ..core.state import Samples, Verification
 from ..engines.selection import EngineSelector
 from .probing import load_inputs, validate_output_item
+from .queries import QueryBudget
 
 # A randomized model's verdict is the majority of this many fresh passes.
 VOTE_COUNT = 51
@@ -22,10 +24,14 @@ _MIN_LOSS = torch.finfo(torch.float32).min
 
 class Verifier:
     def __init__(
-        self, engines: EngineSelector, objective: Objective, unchecked_labels: dict[str, Any]
+        self,
+        engines: EngineSelector,
+        objective: Objective,
+        unchecked_labels: dict[str, Any],
+        queries: QueryBudget | None = None,
     ) -> None:
         self.engines, self.objective, self.unchecked_labels = engines, objective, unchecked_labels
-        self.is_randomized = False
+        self.queries, self.is_randomized = queries, False
 
     @property
     def passes_per_verdict(self) -> int:
@@ -44,6 +50,20 @@ class Verifier:
 
     def compute_reference_output(self, images: Tensor, samples: Samples) -> Any:
         """The output for `images`, which are stored like `samples.images`. One pass."""
+        with self.charge_passes(samples):
+            return self._run_in_chunks(images, samples)
+
+    def charge_passes(self, samples: Samples) -> AbstractContextManager[None]:
+        """Counts the passes inside against the `max_queries` of `samples`."""
+        queries = self.queries
+        return queries.charge(queries.get_rows(samples)) if queries else nullcontext()
+
+    def reserve_verdicts(self, count: int) -> AbstractContextManager[None]:
+        """Keeps the stages inside from spending the passes of `count` further verdicts."""
+        queries = self.queries
+        return queries.reserve_more(count * self.passes_per_verdict) if queries else nullcontext()
+
+    def _run_in_chunks(self, images: Tensor, samples: Samples) -> Any:
         engines, start = self.engines, 0
         parts: list[Any] = []
         while start < len(images) or not parts:
@@ -115,6 +135,8 @@ class Verifier:
         while True:
             is_tied = (fractions - 0.5).abs() < _TIE_STANDARD_ERRORS * 0.5 / totals.sqrt()
             is_tied &= totals < _MAX_VOTE_COUNT
+            if self.queries is not None:
+                is_tied &= self.queries.can_afford(samples, VOTE_COUNT)
             if not is_tied.any():
                 return fractions
             rows = find_indices(is_tied | (not self.engines.is_splittable))

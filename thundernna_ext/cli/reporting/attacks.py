@@ -20,6 +20,8 @@ def describe_attack(job: Job) -> dict[str, Any]:
     if method not in SUITES:
         resolved = Attack(job.classifier.network, **options).options
         settings = {name: getattr(resolved, name) for name in ("steps", "restarts")} | settings
+    if job.arguments.surrogate:
+        settings["surrogate"] = " and ".join(job.arguments.surrogate)
     if job.target is not None:
         settings["target"] = job.classes.names[job.target]
     settings = {"norm": job.arguments.norm, **settings, "seed": job.arguments.seed}

@@ -38,6 +38,8 @@ def print_results(results: Results, summary: dict[str, Any], report_path: Path) 
     else:
         print(results.evaluation.format_table())
         print(wording.create_headline(summary), summary["attack"]["meaning"], sep="\n")
+        for line in results.evaluation.format_checks()[: None if "checks" in summary else 1]:
+            print(line)
     if "target" in summary:
         print(wording.describe_target(summary["target"]))
     for transfer in summary.get("transfer", []):

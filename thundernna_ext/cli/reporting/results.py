@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from thundernna_ext.evaluation.checks import Evidence
 from thundernna_ext.evaluation.counts import VerdictCounts
 
 from ..job import Job
@@ -11,7 +12,7 @@ from .distances import Distances, choose_budgets
 
 
 class Results:
-    def __init__(self, job: Job, records: Records) -> None:
+    def __init__(self, job: Job, records: Records, evidence: Evidence) -> None:
         if not (columns := records.columns):
             index, reason = min(records.skipped.items())
             raise ValueError(f"none of the images can be read ({job.names[index]}: {reason})")
@@ -26,8 +27,10 @@ class Results:
         self.evaluations, start = [], 0
         for series, budgets in zip(job.series, all_budgets, strict=True):
             counts = VerdictCounts(job.classes.count, Counter(records.notes))
+            counts.attacks.update(filter(None, columns["fooled_by"]))
+            counts.gradient_passes = int(columns["gradient_passes"].sum())
             verdicts = self.verdicts[:, start : start + len(budgets)]
             counts.add_samples(columns["label"], columns["clean"], verdicts)
-            self.evaluations.append(counts.create_evaluation(series.evaluator, budgets))
+            self.evaluations.append(counts.create_evaluation(series.evaluator, budgets, evidence))
             start += len(budgets)
         self.evaluation = self.evaluations[0]  # Only `compare` has more than one.

@@ -70,6 +70,11 @@ def _summarize_attack(results: Results) -> dict[str, Any]:
         "attack": describe_attack(job),
         "fooled_by": dict(Counter(filter(None, columns["fooled_by"])).most_common()),
     }
+    if audit := results.evaluation.audit:
+        rounds = [each._asdict() for each in audit.rounds]
+        summary["audit"] = vars(audit) | {"rounds": rounds, "description": str(audit)}
+    if job.target is None:  # Otherwise the attack aims at more than an error.
+        summary["checks"] = [check._asdict() for check in results.evaluation.checks]
     if results.distances:
         summary["median_distance"] = results.distances.compute_median()
     if job.arguments.fail_under:

@@ -9,8 +9,8 @@ import numpy as np
 from ..inputs.fingerprint import compute_probe_logits
 from ..job import Job
 from . import migration
-from .directory import OutputDirectory
-from .layout import PROGRESS, SETTINGS, has_format_1_attack, read_json
+from .directory import NEW, OutputDirectory
+from .layout import IMAGES, PROGRESS, SETTINGS, has_format_1_attack, read_json
 from .records import Records, merge_records
 
 CHECKPOINT_FORMAT = 3
@@ -63,18 +63,31 @@ class Checkpoint:
                 "pass --overwrite to discard it"
             )
 
-    def save_records(self, records: Records) -> None:
-        name = f"{PROGRESS}/{records.list_indices().min():012}.part"
+    def save_records(self, records: Records, key: str = "") -> None:
+        """A `key` names one of the audit's attacks, whose records replace earlier ones."""
+        name = f"{PROGRESS}/{records.list_indices().min():012}{_get_suffix(key)}"
         self.directory.write_atomically(name, json.dumps(records.to_json()).encode())
 
-    def load_records(self) -> Records:
+    def load_records(self, key: str = "") -> Records:
         """Return what every rank has saved so far. All ranks must call it."""
+        self.directory.context.barrier()
+        return merge_records(self.directory.context.all_gather(self._load_local_records(key)))
+
+    def _load_local_records(self, key: str) -> Records:
         directory = self.directory
-        directory.context.barrier()
-        paths = sorted((directory.path / PROGRESS).glob("*.part")) if directory.is_owner else []
+        paths = (
+            (directory.path / PROGRESS).glob(f"*{_get_suffix(key)}") if directory.is_owner else []
+        )
         # A part that a power cut left empty is ignored, so its images are attacked again.
-        local = merge_records(map(Records.from_json, filter(None, map(read_json, paths))))
-        return merge_records(directory.context.all_gather(local))
+        return merge_records(map(Records.from_json, filter(None, map(read_json, sorted(paths)))))
+
+    def discard_replaced_images(self, key: str, updates: Records) -> None:
+        """Delete this disk's copy of each image that `updates` replaced on another disk."""
+        if self.job.output_names and self.directory.is_owner:
+            replaced = updates.columns["index"][updates.columns["is_fooled"]]
+            for index in np.setdiff1d(replaced, self._load_local_records(key).list_indices()):
+                path = self.directory.path / NEW / IMAGES / self.job.output_names[index]
+                path.unlink(missing_ok=True)
 
     def load_complete_records(self) -> Records:
         """Like `load_records`, but raise unless every image appears exactly once."""
@@ -92,6 +105,10 @@ class Checkpoint:
                 "pass --overwrite to start afresh"
             )
         return records
+
+
+def _get_suffix(key: str) -> str:
+    return f".{key}.audit" if key else ".part"
 
 
 def _find_changed_keys(stored: dict[str, Any], settings: dict[str, Any]) -> list[str]:

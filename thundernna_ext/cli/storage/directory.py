@@ -201,7 +201,8 @@ class OutputDirectory:
     def discard_progress(self) -> None:
         """Delete the checkpoint and the staged files, and nothing else in .progress/."""
         (self.path / SETTINGS).unlink(missing_ok=True)
-        for pattern in ("[0-9]" * 12 + ".part", "[0-9a-f]" * 32 + ".tmp"):
+        index = "[0-9]" * 12
+        for pattern in (f"{index}.part", f"{index}.*.audit", "[0-9a-f]" * 32 + ".tmp"):
             for path in list((self.path / PROGRESS).glob(pattern)):
                 path.unlink()
         for name in (STAGED, COMMITTED):

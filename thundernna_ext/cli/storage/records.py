@@ -12,6 +12,14 @@ import torch
 
 from thundernna_ext.evaluation import SampleResults
 
+# The fields of `SampleResults`, by column.
+_TENSOR_COLUMNS = {"index": "indices", "label": "labels", "clean": "clean_predictions"} | {
+    name: name
+    for name in (
+        *("confidence", "distance", "verdicts", "predictions", "gradient_passes", "forward_passes"),
+    )
+}
+
 
 @dataclass
 class Records:
@@ -27,17 +35,11 @@ class Records:
     def from_results(cls, all_results: Sequence[SampleResults]) -> Records:
         """Join the results of several series on the same images."""
         first = all_results[0]
-        tensors = {
-            "index": first.indices,
-            "label": first.labels,
-            "clean": first.clean_predictions,
-            "confidence": first.confidence,
-            "distance": first.distance,
-            "verdicts": torch.cat([each.verdicts for each in all_results], 1),
-            "predictions": torch.cat([each.predictions for each in all_results], 1),
-            "gradient_passes": torch.stack([each.gradient_passes for each in all_results]).sum(0),
-            "forward_passes": torch.stack([each.forward_passes for each in all_results]).sum(0),
-        }
+        tensors = {name: getattr(first, source) for name, source in _TENSOR_COLUMNS.items()}
+        for name in ("verdicts", "predictions"):
+            tensors[name] = torch.cat([getattr(each, name) for each in all_results], 1)
+        for name in ("gradient_passes", "forward_passes"):
+            tensors[name] = sum(getattr(each, name) for each in all_results)
         columns = {name: tensor.numpy() for name, tensor in tensors.items()}
         columns["fooled_by"] = _create_text_column(attack or "" for attack in first.attacks)
         return cls(columns, notes=[note for each in all_results for note in each.notes])
@@ -50,6 +52,28 @@ class Records:
         }
         skipped = {int(index): reason for index, reason in value["skipped"].items()}
         return cls(columns, skipped, value["examples"], value["notes"], value["seconds"])
+
+    def to_results(self, adversarial: torch.Tensor | None = None) -> SampleResults:
+        """The inverse of `from_results`, for one series."""
+        tensors = (torch.tensor(self.columns[name]) for name in _TENSOR_COLUMNS)
+        fields: dict[str, Any] = dict(zip(_TENSOR_COLUMNS.values(), tensors, strict=True))
+        attacks = [attack or None for attack in self.columns["fooled_by"]]
+        return SampleResults(**fields, attacks=attacks, adversarial=adversarial)
+
+    def select(self, indices: np.ndarray) -> Records:
+        """The columns of the images at `indices`."""
+        rows = self.columns["index"].searchsorted(indices)
+        return Records({name: cells[rows] for name, cells in self.columns.items()})
+
+    def update(self, other: Records) -> None:
+        """Replace the rows and the examples of the images that `other` holds."""
+        rows = self.columns["index"].searchsorted(other.columns["index"])
+        for name, cells in other.columns.items():
+            self.columns[name][rows] = cells
+        examples = {each["file"]: each for each in self.examples + other.examples}
+        self.examples = list(examples.values())
+        self.notes = list(dict.fromkeys(self.notes + other.notes))
+        self.seconds += other.seconds
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"columns": {k: cells.tolist() for k, cells in self.columns.items()}}

@@ -20,11 +20,14 @@ class Score(NamedTuple):
 
 
 class SuiteLosses(NamedTuple):
-    """The built-in losses of the cascade's stages that have no target class."""
+    """The built-in losses of the cascade's stages."""
 
     ascent: str
     search: str  # For black-box runs, and the small steps that continue them.
     restarts: tuple[str, ...]  # One restart for each.
+    # Toward one of `rank_targets`: the loss whose values it gives, and another for variety.
+    targeted: str = "margin"
+    alternative: str = "margin"
 
 
 class Objective(ABC):

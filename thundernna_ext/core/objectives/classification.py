@@ -56,12 +56,19 @@ class ClassificationObjective(Objective):
 
     def rank_targets(self, output: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         targets = rank_other_classes(output, labels, count)
-        return (output.gather(1, targets) - output.gather(1, labels[:, None])).double(), targets
+        return self.compute_gaps(output, labels, targets), targets
+
+    def compute_gaps(self, output: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+        """Under a criterion, a target must outweigh all other classes and not only the label."""
+        if self.criterion is None:
+            return (output.gather(1, targets) - output.gather(1, labels[:, None])).double()
+        losses = (compute_named_loss(output, each, None, "ce", False) for each in targets.T)
+        return -torch.stack(list(losses), 1).double()
 
     def get_suite_losses(self) -> SuiteLosses:
         if self.targeted or self.criterion is not None:
-            return SuiteLosses("ce", "margin", ("ce", "ce"))
-        return SuiteLosses("ce", "margin", ("probability_margin", "margin", "dlr"))
+            return SuiteLosses("ce", "margin", ("ce", "ce"), "ce", "margin")
+        return SuiteLosses("ce", "margin", ("probability_margin", "margin", "dlr"), "margin", "dlr")
 
     def is_finite(self, output: Tensor) -> Tensor:
         return output.amax(1).isfinite()
@@ -75,7 +82,14 @@ class ClassificationObjective(Objective):
         if not isinstance(self.loss, str) or (labels.dim() == 2 and target_classes is None):
             return super().score(output, labels, None, with_gradient)
         options = LOSSES[self.loss], self.targeted, with_gradient
-        result = Score(*score(output.contiguous(), get_classes(labels), target_classes, *options))
+        classes = get_classes(labels)
+        if self.criterion is not None and self.loss == "ce" and target_classes is not None:
+            classes, target_classes, options = (
+                target_classes,
+                None,
+                (options[0], True, with_gradient),
+            )
+        result = Score(*score(output.contiguous(), classes, target_classes, *options))
         if self.criterion is None:
             return result
         return result._replace(margin=super().score(output, labels, None, False).margin)

@@ -26,7 +26,8 @@ def search_labels_(context: AttackContext, samples: Samples, outcome: Outcome) -
         return
     samples = samples.select(index)
     unlimited = replace(samples, eps=torch.zeros_like(samples.eps))
-    work = Stage(context, options, unlimited, method_type=MinNormDecision).run()
+    with verifier.reserve_verdicts(1):  # With the usual reserve, one for each of `_SCALES`.
+        work = Stage(context, options, unlimited, method_type=MinNormDecision).run()
     outcome.add_work_(index, work)
     nearest: NearestPoint = work.method_result
     origin = codec.decode(samples.images)

@@ -69,6 +69,8 @@ class LineSearch:
         for iteration in range(_MAX_ITERATIONS):
             margin, is_upper_bound = self._try_scale_(bracket)
             is_done = self._advance_(bracket, margin, is_upper_bound, iteration)
+            if (queries := self.verifier.queries) is not None:
+                is_done |= ~queries.can_afford(bracket.samples, 0)
             if not len(rows := find_indices(~is_done)):
                 break
             bracket = bracket if len(rows) == len(is_done) else bracket.select(rows)

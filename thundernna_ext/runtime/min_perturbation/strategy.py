@@ -6,30 +6,33 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...core.batch import find_indices
+from ...core.batch import find_indices, select_rows
 from ...core.objectives.classification import get_classes, rank_other_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
 from ...methods.decision import Decision
 from ...methods.min_norm import BoundaryPoint, MinNormDescent
-from ...ops.score import gather_logits
 from ..context import AttackContext
 from ..outcome import Outcome
 from ..stage import Stage
 from ..strategies import STRATEGIES
 from ..strategy import Strategy
+from ..suites.base import SuiteState
+from ..suites.steering import iterate_steerings
+from ..targets import rank_by_distance
 from .decision import search_labels_
 from .line_search import LineSearch
 
 DESCENT_NAME = "min_norm"
 # With more other classes than the first count, only those that may be nearest are linearized.
 _FULL_TARGET_COUNT, _MAX_TARGET_COUNT = 9, 100
-_SLOPE_RATIO = 3  # How much steeper than all before it one of the first classes is assumed to be.
+_GUESS_SLACK = 1.75  # How much nearer than `rank_by_distance` suggests a class is assumed to be.
 # A descent is trusted if its first and last gradients have at least this cosine. It is about 0.9 on
 # ordinary networks, and about 0.1 on a robust MNIST network, which thresholds its input.
 _MIN_ALIGNMENT = 0.25
 _SHRINK_FACTOR = 0.97  # An untrusted distance stands once the cascade fails at this multiple of it.
 _MAX_CASCADE_COUNT = 24
+_LINE_SEARCH_VERDICT_COUNT = 4  # What a descent leaves of `max_queries`.
 
 
 class MinPerturbationStrategy(Strategy):
@@ -60,6 +63,11 @@ class MinPerturbationStrategy(Strategy):
             )
         search = _Search(context, samples)
         if context.options.method == "decision" or context.spec.is_label_only:
+            if context.surrogate is not None:
+                raise ValueError(
+                    "find_min_perturbation follows no surrogate when it searches on labels: leave "
+                    "out surrogate, or pass several budgets to evaluate"
+                )
             search_labels_(context, search.samples, search.outcome)
         elif len(index := find_indices(~search.outcome.success)):
             is_trusted = search.descend_to_nearest_targets(index)
@@ -112,12 +120,23 @@ class _Search:
             for rank in range(1, targets.shape[1]):
                 is_unbroken = self.distance[index].isinf() & self.samples.eps[index].isinf()
                 is_near = (estimates[:, rank] <= max_estimate) | is_unbroken
+                is_near &= self._can_descend(index)
                 if not len(rows := find_indices(is_near & estimates[:, rank].isfinite())):
                     break
                 self._descend(index[rows], targets[rows, rank])
         if spec.describe_defenses():
             return torch.zeros_like(is_trusted)
+        is_trusted &= ~self._has_other_steering(index)
         return is_trusted & self.distance[index].minimum(self.samples.eps[index]).isfinite()
+
+    def _has_other_steering(self, index: Tensor) -> Tensor:
+        """Whether the cascade would follow a surrogate, or the logits before a post-processing."""
+        state = SuiteState(
+            self.context, replace(self.samples, clean_output=self.logits).select(index)
+        )
+        state.outcome.adversarial = self.outcome.adversarial[index]
+        conditions = [each.condition for each in iterate_steerings(state) if each.prefix]
+        return torch.stack([state.outcome.success, *conditions]).any(0)
 
     def shrink_with_cascade(self, index: Tensor) -> None:
         """Attacks just inside each sample's distance until the cascade fails there. The budget
@@ -132,10 +151,11 @@ class _Search:
         factor = torch.full_like(self.distance[index], _SHRINK_FACTOR)
         for _ in range(_MAX_CASCADE_COUNT):
             samples = self.samples.select(index)
-            max_eps = samples.eps.minimum(self._compute_max_distance(samples))
+            max_eps = samples.eps.minimum(context.codec.compute_max_distance(samples.images))
             samples.eps = context.codec.round_budget(max_eps.minimum(factor * self.distance[index]))
             is_broken = torch.zeros_like(factor, dtype=torch.bool)
-            if len(rows := find_indices(samples.eps > 0)):
+            is_pending = context.can_afford(samples, 3 * context.verifier.passes_per_verdict)
+            if len(rows := find_indices(is_pending & (samples.eps > 0))):
                 attacked = cascade.run(
                     replace(context, options=options), samples.select(rows), True
                 )
@@ -148,27 +168,38 @@ class _Search:
                 break
 
     def _rank_targets(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The most probable other classes, and their linearized distances in ascending order."""
-        logits, labels = self.logits[index], get_classes(self.samples.labels[index])
-        targets = rank_other_classes(logits, labels, _MAX_TARGET_COUNT)
-        gaps = (gather_logits(logits, labels)[:, None] - logits.gather(1, targets)).double()
-        estimates = torch.full_like(gaps, torch.inf)
-        max_slope = torch.zeros_like(gaps[:, 0])
+        """The classes that may be nearest, and their linearized distances in ascending order."""
+        samples, logits = self.samples.select(index), self.logits[index]
+        labels = get_classes(samples.labels)
+        targets = rank_other_classes(logits, labels, _FULL_TARGET_COUNT)
+        guesses = torch.zeros_like(targets, dtype=torch.float64)
+        if logits.shape[1] - 1 > _FULL_TARGET_COUNT:
+            ranking = rank_by_distance(self.context, samples, logits, targets[:, :0])
+            count = min(_MAX_TARGET_COUNT, logits.shape[1] - 1)
+            targets, guesses = (each[:, :count] for each in ranking)
+        is_possible = logits.gather(1, targets).isfinite()
+        estimates = torch.full_like(guesses, torch.inf)
+        scale = estimates[:, 0].clone()  # The smallest quotient of an estimate and its guess.
         for rank in range(targets.shape[1]):
-            is_needed = gaps[:, rank].isfinite()
-            if rank and targets.shape[1] > _FULL_TARGET_COUNT:
-                slope = max_slope * (_SLOPE_RATIO if rank < _FULL_TARGET_COUNT else 1)
-                is_needed &= gaps[:, rank] < slope * estimates.amin(1)
+            is_far = guesses[:, rank] * scale > _GUESS_SLACK * estimates.amin(1)
+            is_needed = is_possible[:, rank] & ~is_far
+            if rank:  # Most of `max_queries` is for the descents.
+                is_needed &= self.context.can_afford(samples, 8 * rank)
             if not len(rows := find_indices(is_needed)):
                 break
-            samples = self.samples.select(index[rows])
-            samples.target_classes = targets[rows, rank]
-            point, work = run_descent(self.context, samples, steps=1)
+            part = replace(samples, target_classes=targets[:, rank]).select(rows)
+            point, work = run_descent(self.context, part, steps=1)
             self.outcome.add_work_(index[rows], work)
             estimates[rows, rank] = point.estimate
-            max_slope[rows] = max_slope[rows].fmax(gaps[rows, rank] / point.estimate)
+            scale[rows] = scale[rows].fmin(point.estimate / guesses[rows, rank])
         estimates, order = estimates.sort(dim=1, stable=True)
         return targets.gather(1, order), estimates
+
+    def _can_descend(self, index: Tensor) -> Tensor:
+        if self.context.verifier.queries is None:
+            return torch.ones_like(index, dtype=torch.bool)
+        pass_count = _LINE_SEARCH_VERDICT_COUNT * self.context.verifier.passes_per_verdict
+        return self.context.can_afford(self.samples.select(index), pass_count)
 
     def _descend(
         self, index: Tensor, targets: Tensor | None, start: Tensor | None = None
@@ -178,7 +209,8 @@ class _Search:
         limit = self.distance[index].minimum(2 * samples.eps)
         samples = replace(samples, eps=limit, target_classes=targets, start=start)
         steps = context.options.steps or MinNormDescent.default_steps
-        point, work = run_descent(context, samples, steps)
+        with context.verifier.reserve_verdicts(_LINE_SEARCH_VERDICT_COUNT):
+            point, work = run_descent(context, samples, steps)
         self.outcome.add_work_(index, work)
         rows = find_indices(point.estimate < limit)
         attack_index = torch.full_like(rows, context.get_attack_index(DESCENT_NAME))
@@ -198,18 +230,14 @@ class _Search:
         assert attacked.attack_index is not None and outcome.attack_index is not None
         self.distance[index], outcome.attack_index[index] = distance[rows], attacked.attack_index
         delta = codec.decode(attacked.adversarial) - codec.decode(images[rows])
-        self.line_search.run(index, delta, torch.zeros_like(delta), attacked.attack_index)
+        rows = find_indices(self._can_descend(index))
+        delta = delta[rows]
+        self.line_search.run(
+            index[rows], delta, torch.zeros_like(delta), attacked.attack_index[rows]
+        )
         if self.context.spec.is_differentiable is False:
             return is_improved
         targets = None if self.context.verifier.objective.targeted else attacked.verdict.predictions
-        self._descend(index, targets, outcome.adversarial[index])
+        if len(rows := find_indices(self._can_descend(index))):
+            self._descend(index[rows], select_rows(targets, rows), outcome.adversarial[index[rows]])
         return is_improved
-
-    def _compute_max_distance(self, samples: Samples) -> Tensor:
-        """A budget that reaches every corner of the bounds. An unbounded element counts with twice
-        the sample's largest magnitude, or with 1 if that is more."""
-        threat_model = self.context.codec.threat_model
-        origin = self.context.codec.decode(samples.images).flatten(1).double()
-        reach = (threat_model.high - origin).maximum(origin - threat_model.low)
-        substitute = (2 * origin.abs().amax(1, keepdim=True)).clamp_min(1)
-        return threat_model.compute_distance(reach.where(reach < 1e30, substitute))

@@ -19,6 +19,7 @@ _SPARSE_RESTART_COUNT = _SPARSE_TARGET_COUNT = 5
 class AutoAttack(Suite):
     """The standard version, or the `rand` version on a randomized model."""
 
+    accepts_surrogate = False
     fixed_options: ClassVar[dict[str, Any]] = {**Suite.fixed_options, "steps": None, "restarts": 1}
 
     def validate_call(self, options: AttackOptions, targeted: bool) -> None:

@@ -7,14 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...core.engine import Engine
 from ...core.objectives.classification import get_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
 from ...methods import METHODS
 from ..context import AttackContext
 from ..outcome import Outcome
-from ..single_method import refine_near_boundary_
 from ..stage import Stage
 from ..strategy import Strategy
 
@@ -43,6 +41,16 @@ class SuiteState:
         outcome.best_margin = outcome.initial_margin.clone()
         self.stage_count = 0
 
+    def find_survivors(self, condition: Tensor | None = None, pass_count: int = 0) -> Tensor:
+        """The rows to run for the survivors that meet `condition` and can afford `pass_count`."""
+        return self.context.find_rows(self._select_survivors(condition, pass_count))
+
+    def _select_survivors(self, condition: Tensor | None, pass_count: int) -> Tensor:
+        is_selected = ~self.outcome.success & (self.samples.eps > 0)
+        if self.verifier.queries is not None:
+            is_selected &= self.context.can_afford(self.samples, pass_count)
+        return is_selected if condition is None else is_selected & condition
+
     def attack(
         self,
         name: str,
@@ -51,7 +59,7 @@ class SuiteState:
         target_classes: Tensor | None = None,
         start: Tensor | None = None,
         step_size: Tensor | None = None,
-        engine: Engine | None = None,
+        steering: AttackContext | None = None,
         expects_early_success: bool = False,
         **changes: Any,
     ) -> tuple[Tensor, Outcome | None]:
@@ -59,8 +67,7 @@ class SuiteState:
         `condition`. Returns their indices and the stage's outcome, if there are any."""
         context, outcome = self.context, self.outcome
         self.stage_count += 1  # Also when it is skipped, so that no sample affects another's seed.
-        is_selected = ~outcome.success & (self.samples.eps > 0)
-        is_selected = is_selected if condition is None else is_selected & condition
+        is_selected = self._select_survivors(condition, 0)
         index = context.find_rows(is_selected)
         if not len(index):
             return index, None
@@ -71,18 +78,18 @@ class SuiteState:
         samples = replace(
             self.samples, target_classes=target_classes, start=start, step_size=step_size
         ).select(index)
+        steering = steering or context
+        if steering.has_own_scores:  # Its margin does not show whether a run has failed.
+            samples.clean_verdict = None
         # On a randomized model any unlucky draw would end the search.
         options = replace(context.options, early_stop=not self.verifier.is_randomized, **changes)
-        result = Stage(
-            context, options, samples, self.stage_count, engine, expects_early_success
-        ).run()
-        if result.verdict is None:
-            result.verdict = self.verifier.verify(
-                result.adversarial, samples, quorum=_SEARCH_QUORUM
-            )
-            result.forward_passes = result.forward_passes + self.verifier.passes_per_verdict
+        arguments = self.stage_count, expects_early_success, _SEARCH_QUORUM
+        result = Stage(steering, options, samples, *arguments).run()
         outcome.add_work_(index, result)
-        is_better = result.success | (result.best_margin > outcome.best_margin[index])
+        is_better = (result.best_margin > outcome.best_margin[index]) & (
+            not steering.has_own_scores
+        )
+        is_better |= result.success
         outcome.take_points_(index, result, is_better & is_selected[index])
         self._name_successes_(name)
         return index, result
@@ -97,8 +104,6 @@ class SuiteState:
         """Verifies each survivor's best point. On a randomized model it verifies the successes
         again too, since the passes that selected them were not fresh."""
         context, outcome, verifier = self.context, self.outcome, self.verifier
-        options = replace(context.options, early_stop=True)
-        refine_near_boundary_(context, options, self.samples, outcome)
         is_pending = ~self.is_clean_success if verifier.is_randomized else ~outcome.success
         if len(index := context.find_rows(is_pending)):
             assert outcome.verdict is not None and outcome.attack_index is not None
@@ -107,7 +112,7 @@ class SuiteState:
             )
             outcome.forward_passes[index] += verifier.passes_per_verdict
             outcome.attack_index.masked_fill_(~outcome.success, -1)
-        self._name_successes_("eot" if verifier.is_randomized else "refinement")
+        self._name_successes_("eot" if verifier.is_randomized else "verification")
         return outcome
 
 

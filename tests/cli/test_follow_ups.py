@@ -1,0 +1,82 @@
+"""The command's audit, checks, surrogate and query limit."""
+
+import pytest
+from PIL import Image
+
+from tests.evaluation.test_distributed import torchrun
+from tests.runtime import cliff
+from thundernna_ext.cli import follow_ups
+
+from .conftest import CommandRun, get_model_spec, load_directory, read_tree
+
+CLIFF = ["--model", f"{cliff.__file__}:create_cliff_model", "--eps", "8/255", "--steps", "10"]
+
+
+@pytest.fixture
+def cliff_directory(tmp_path):
+    (tmp_path / "cliff").mkdir()
+    for index, image in enumerate(cliff.create_samples(45)[0]):
+        pixels = (image * 255).round().byte().permute(1, 2, 0).numpy()
+        Image.fromarray(pixels).save(tmp_path / "cliff" / f"{index:02}.png")
+    return tmp_path / "cliff"
+
+
+def get_outcome(run):
+    return run.results["budgets"], run.results["audit"], run.results["fooled_by"]
+
+
+def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, tmp_path, monkeypatch):
+    whole = run_cli("evaluate", cliff_directory, *CLIFF, "--fail-under", "0.9")
+    assert whole.status == 1 and whole.results["budgets"][0]["robust"] == 30
+    audit = whole.results["audit"]
+    assert audit["escalated"] and audit["description"] in whole.text
+    assert audit["description"] in whole.report and whole.report.count("<figure>") == 18
+
+    def interrupt_escalation(
+        self, follow_up, group, attack=follow_ups.RecordedSurvivors._attack_group
+    ):
+        keys.append(follow_up.key)
+        if keys.count("short-all") == 2 and follow_up.key == "short-all":
+            raise KeyboardInterrupt
+        return attack(self, follow_up, group)
+
+    keys, arguments = [], ("evaluate", cliff_directory, *CLIFF)
+    monkeypatch.setattr(follow_ups.RecordedSurvivors, "_attack_group", interrupt_escalation)
+    assert run_cli(*arguments, "--batch-size", "8", out="resumed").status == 130
+    resumed = run_cli(*arguments, out="resumed")
+    assert get_outcome(resumed) == get_outcome(whole) and keys.count("short") == 4
+    assert read_tree(resumed.out).keys() == read_tree(whole.out).keys()
+
+    run = torchrun(
+        "-m", "thundernna_ext.cli", *arguments, "--device", "cpu", "--out", tmp_path / "two"
+    )
+    assert run.returncode == 0, run.stderr
+    assert get_outcome(CommandRun(0, tmp_path / "two", "")) == get_outcome(whole)
+
+
+@pytest.mark.parametrize("target", [[], ["--target", "9"]])
+def test_saved_images_include_the_audits(run_cli, cliff_directory, target):
+    run = run_cli("attack", cliff_directory, *CLIFF, "--method", "cascade", *target)
+    predictions = cliff.create_cliff_model()(load_directory(run.out / "images") / 255).argmax(1)
+    assert predictions.tolist() == [9, 0, 0] * 15 and run.results["budgets"][0]["fooled"] == 15
+
+
+def test_labels_with_a_surrogate(run_cli, image_directory):
+    expected = run_cli("evaluate", image_directory, out="scores")
+    assert [check["passed"] for check in expected.results["checks"]] == [
+        True,
+        True,
+        None,
+        True,
+        True,
+    ]
+    assert "Checks passed" in expected.text and "Many steps beat one" in expected.report
+    options = "--model-output", "labels", "--surrogate", get_model_spec(), "--max-queries", "60"
+    run = run_cli("evaluate", image_directory, *options)
+    assert run.results["budgets"] == expected.results["budgets"]
+    assert list(run.results["fooled_by"]) == ["surrogate screen"]
+    assert run.results["run"]["forward_passes"] <= 60 * run.results["samples"]
+    run = run_cli(
+        "evaluate", image_directory, "--surrogate", get_model_spec("create_binary"), out="bad"
+    )
+    assert run.status == 2 and "--surrogate" in run.text and "2 classes" in run.text

@@ -1,0 +1,71 @@
+"""The audit inside one call, and its choice of samples."""
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import assets
+from tests.models.linear import EPS as LINEAR_EPS
+from tests.models.linear import count_exactly, create_linear_case
+from tests.runtime.cliff import EPS, create_cliff_model, create_samples
+from thundernna_ext import Attack, attack
+from thundernna_ext.runtime import pools
+from thundernna_ext.runtime.audit import draw_survivors
+from thundernna_ext.runtime.suites import Cascade
+
+CASCADE = {"eps": EPS, "method": "cascade", "seed": 0}
+
+
+def test_the_shortcut_alone_misses_the_cliff(monkeypatch):
+    monkeypatch.setattr(Cascade, "is_audited", False)
+    images, labels, _ = create_samples(12)
+    assert not Attack(create_cliff_model(), **CASCADE).run(images, labels).success.any()
+
+
+def test_one_success_escalates_every_survivor(device, monkeypatch):
+    model, (images, labels, is_vulnerable) = create_cliff_model().to(device), create_samples(60)
+    monkeypatch.setitem(pools._POOL_ELEMENT_COUNT, device, 1)
+    result = Attack(model, batch_size=25, steps=10, **CASCADE).run(images, labels)
+    assert torch.equal(result.success, is_vulnerable)
+    assert torch.equal(model(result.adversarial.to(device)).argmax(1).cpu(), 9 * is_vulnerable)
+    assert result.distance[is_vulnerable].min() > 0 and result.distance.max() <= EPS
+    assert set(result.attacks) == {None, "audit apgd"}
+    first = result.audit.rounds[0]
+    assert result.audit.escalated and (first.sample_count, first.escalated_count) == (32, 28)
+    assert first.success_count + first.escalated_success_count == 20
+
+
+def test_attack_returns_what_the_audit_found():
+    model, (images, labels, is_vulnerable) = create_cliff_model(), create_samples(9)
+    adversarial = attack(model, images, labels, steps=10, **CASCADE)
+    assert torch.equal(model(adversarial).argmax(1) != 0, is_vulnerable)
+
+
+def test_a_sound_model_is_not_escalated():
+    model, images, labels = create_linear_case(200)
+    result = Attack(model, **CASCADE | {"eps": LINEAR_EPS}).run(images, labels)
+    assert (~result.success).sum() == count_exactly(model, images, labels)[1] > 32
+    audit = result.audit
+    assert (audit.sample_count, audit.success_count, audit.escalated) == (32, 0, False)
+    assert Attack(model, eps=EPS, method="pgd").run(images, labels).audit is None
+
+
+def test_restarts_never_find_less(robust_cnn):
+    images, labels = assets.load_mnist(24)
+    options = CASCADE | {"eps": 0.35, "steps": 10}
+    once, twice = (
+        Attack(robust_cnn, restarts=count, **options).run(images, labels) for count in (1, 2)
+    )
+    assert (twice.success >= once.success).all() and once.audit == twice.audit
+    assert torch.equal(twice.adversarial[once.success], once.adversarial[once.success])
+    assert (twice.gradient_passes > once.gradient_passes)[~once.success].all()
+
+
+@given(st.sets(st.integers(0, 10**9), max_size=80), st.integers(-(2**63), 2**64), st.randoms())
+def test_the_draw_depends_only_on_the_seed_and_the_indices(indices, seed, random):
+    ordered = np.array(sorted(indices), dtype=np.int64)
+    shuffled = np.array(random.sample(sorted(indices), len(indices)), dtype=np.int64)
+    drawn = draw_survivors(ordered, seed, 32).tolist()
+    assert drawn == draw_survivors(shuffled, seed, 32).tolist()
+    assert len(set(drawn)) == min(len(indices), 32) and set(drawn) <= indices

@@ -1,0 +1,79 @@
+"""Runs the audit on a run's records. Its batches are checkpointed like any others."""
+
+from concurrent.futures import Executor
+
+import numpy as np
+import torch
+
+from thundernna_ext.evaluation.batches import Batch as InputBatch
+from thundernna_ext.runtime.audit import FollowUp
+
+from .job import Batch, Job
+from .pipeline import create_records, group_by_shape, process_batches, report_model_errors
+from .reporting.examples import EXAMPLE_COUNT
+from .storage.checkpoint import Checkpoint
+from .storage.records import Records, merge_records
+
+
+class RecordedSurvivors:
+    """The audit's `Survivors`. It updates `records`."""
+
+    def __init__(
+        self, job: Job, checkpoint: Checkpoint, records: Records, encoders: Executor
+    ) -> None:
+        self.job, self.checkpoint, self.records, self.encoders = job, checkpoint, records, encoders
+        self.evaluator = job.series[0].evaluator
+
+    def list_indices(self) -> np.ndarray:
+        if not self.records.columns:
+            return np.empty(0, int)
+        results = self.records.to_results()
+        return results.indices[self.evaluator.find_survivors(results, self.job.target)].numpy()
+
+    def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        job, checkpoint, key = self.job, self.checkpoint, follow_up.key
+        remaining = np.setdiff1d(indices, checkpoint.load_records(key).list_indices())
+
+        def attack_batch(batch: Batch) -> tuple[Records, dict[str, torch.Tensor]]:
+            if reasons := [each for each in batch.items() if isinstance(each[1], str)]:
+                index, reason = reasons[0]
+                raise ValueError(f"{job.names[index]} can no longer be read: {reason}")
+            parts = [self._attack_group(follow_up, group) for group in group_by_shape(batch)]
+            images = {name: image for _, each in parts for name, image in each.items()}
+            return merge_records(records for records, _ in parts), images
+
+        process_batches(job, checkpoint, remaining, attack_batch, self.encoders, key)
+        updates = checkpoint.load_records(key)
+        if not updates.columns:
+            return indices[:0], indices[:0]
+        if follow_up.continuation is not None:
+            checkpoint.discard_replaced_images(key, updates)
+        attacked, fooled = (
+            updates.columns["index"][updates.columns.pop(name)]
+            for name in ("is_attacked", "is_fooled")
+        )
+        self.records.update(updates)
+        return attacked, fooled
+
+    def _attack_group(
+        self, follow_up: FollowUp, group: dict[int, torch.Tensor]
+    ) -> tuple[Records, dict[str, torch.Tensor]]:
+        job, earlier = self.job, self.records.select(np.array(list(group)))
+        pixels = torch.stack(list(group.values())).to(job.device)
+        inputs = job.convert_to_inputs(pixels, job.series[0].space)
+        results = earlier.to_results(inputs.clone())
+        batch, is_drawn = InputBatch(inputs, None, results.indices, None), results.indices >= 0
+        with report_model_errors(job, pixels, results.indices):
+            rows = self.evaluator.attack_survivors(batch, results, follow_up, is_drawn, job.target)
+        # Only a success replaces the saved image, and what was computed from it.
+        updates = Records.from_results([results])
+        updates.columns = earlier.columns | updates.columns
+        images: dict[str, torch.Tensor] = {}
+        if follow_up.continuation is not None and len(rows[1]):
+            example_count = EXAMPLE_COUNT - len(self.records.examples)
+            fooled = [results.select(rows[1])]
+            records, images = create_records(job, pixels[rows[1]], fooled, example_count)
+            updates.update(records)
+        for name, each in zip(("is_attacked", "is_fooled"), rows, strict=True):
+            updates.columns[name] = np.isin(np.arange(len(results)), each.numpy())
+        return updates, images

@@ -1,0 +1,115 @@
+"""Audits the cascade's shortcut: some survivors get the work that it denied them, and if any of
+them falls, all do. The choice depends on the seed and the data set's indices alone."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from ..core.options import AttackOptions
+from ..ops.square import draw_bits
+from .strategy import Strategy
+from .suites.cascade import Cascade
+from .suites.tiers import TIERS, Tier, UnboundedAttack
+
+SAMPLE_COUNT = 32  # They reveal a miss rate of 10% in 97 runs of 100.
+# A tier that follows no escalation gets this many passes for each survivor, and so fewer samples.
+_PASSES_PER_SURVIVOR = 40
+
+
+class AuditRound(NamedTuple):
+    """The counts of one tier of attacks."""
+
+    name: str
+    sample_count: int
+    success_count: int
+    escalated_count: int  # The other survivors, which get the tier after a success.
+    escalated_success_count: int
+
+    def __str__(self) -> str:
+        text = f"{self.name} fooled {self.success_count} of {self.sample_count}"
+        if self.escalated_count:
+            text += f", and then {self.escalated_success_count} of the other {self.escalated_count}"
+        return text
+
+
+@dataclass(frozen=True)
+class Audit:
+    sample_count: int
+    """Survivors that were drawn, and attacked whatever their progress had been."""
+    success_count: int
+    """Those that were then fooled."""
+    escalated: bool
+    """Whether every survivor got the attacks that fooled them."""
+    rounds: tuple[AuditRound, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.rounds:
+            return "No survivor was left to attack further."
+        conclusion = (
+            "The shortcut was not safe for this model; the figures include every success."
+            if self.escalated
+            else "The shortcut held."
+        )
+        rounds = "; ".join(map(str, self.rounds))
+        return f"{self.sample_count} random survivors were attacked further: {rounds}. {conclusion}"
+
+
+class FollowUp(NamedTuple):
+    """An attack on survivors, each at the largest budget that it has survived."""
+
+    key: str  # Unique in a run, and the same when it resumes.
+    strategy: Strategy
+    # For the smaller budgets of a sample that falls. None: the attack changes no verdict.
+    continuation: Strategy | None
+
+
+class Survivors(Protocol):
+    """All indices are those of the data set, over all processes, which call these together."""
+
+    def list_indices(self) -> np.ndarray: ...
+
+    def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Records the results. Returns the indices that it could attack, and those it fooled."""
+
+
+def draw_survivors(survivors: np.ndarray, seed: int, count: int) -> np.ndarray:
+    priorities = draw_bits(torch.tensor(seed % 2**63), torch.from_numpy(survivors))
+    return survivors[priorities.argsort()[:count].numpy()]
+
+
+def run_audit(survivors: Survivors, options: AttackOptions, seed: int) -> Audit:
+    """Further restarts follow the audit, so that they cannot change what it finds."""
+    rounds, audited, escalated_tiers, is_alert = [], set[int](), list[Tier](), True
+    for tier in TIERS:
+        indices = survivors.list_indices()
+        count = SAMPLE_COUNT if is_alert else len(indices) * _PASSES_PER_SURVIVOR // tier.pass_count
+        if not len(drawn := draw_survivors(indices, seed, min(count, SAMPLE_COUNT))):
+            continue
+        continuation = Cascade(then=(*escalated_tiers, tier))
+        attacked, fooled = survivors.attack(FollowUp(tier.key, tier, continuation), drawn)
+        if not len(attacked):  # The tier does not suit the model.
+            continue
+        is_alert, rest = len(fooled) > 0, (indices[:0], indices[:0])
+        if is_alert:
+            escalated_tiers.append(tier)
+            follow_up = FollowUp(f"{tier.key}-all", tier, continuation)
+            rest = survivors.attack(follow_up, np.setdiff1d(indices, drawn))
+        audited.update(attacked.tolist())
+        rounds.append(AuditRound(tier.description, len(attacked), len(fooled), *map(len, rest)))
+    for restart in range(1, options.restarts):
+        cascade = Cascade(restart)
+        continuation = Cascade(restart, tuple(escalated_tiers))
+        survivors.attack(
+            FollowUp(f"restart{restart}", cascade, continuation), survivors.list_indices()
+        )
+    success_count = sum(each.success_count for each in rounds)
+    return Audit(len(audited), success_count, bool(escalated_tiers), tuple(rounds))
+
+
+def run_unbounded_attack(survivors: Survivors, seed: int) -> tuple[int, int]:
+    """How many survivors were drawn, and how many of them a budget without a limit fools."""
+    drawn = draw_survivors(survivors.list_indices(), seed, SAMPLE_COUNT)
+    attacked, fooled = survivors.attack(FollowUp("unbounded", UnboundedAttack(), None), drawn)
+    return len(attacked), len(fooled)

@@ -1,0 +1,185 @@
+"""The cascade's attacks on one gradient.
+
+Progress is a ratio: the margin that remains over the margin that has been gained. A sample whose
+ratio is far above zero after short attacks is rarely broken by a long one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.objectives.classification import ClassificationObjective
+from ..targets import rank_by_distance
+from .base import SuiteState
+from .steering import Steering
+
+SCREEN_STEPS, _SCREEN_TARGET_COUNT = 10, 3
+_PROBE_STEPS, _PROBE_TARGET_COUNT, _CLOSE_PROBE_TARGET_COUNT = 2, 9, 30
+SHORT_STEPS, LONG_STEPS = 30, 100
+# A stage runs on the samples, or the targets, whose ratio is under its threshold.
+_PROBE_RATIO, _SHORT_RATIO, _LONG_RATIO, _RESTART_RATIO = 1.0, 0.3, 0.06, 0.02
+_SHORT_TARGET_COUNT = 3
+# Sparse perturbations have many local optima, so more samples get more random starts.
+_SPARSE_FACTOR, _SPARSE_REPEAT_COUNT = 3, 3
+_NOISY_STEPS = 40
+_POLISH_STEPS, _POLISH_STEP_SIZE = 20, 0.25  # In units of eps.
+ONE_STEP_NAME = "one step"
+
+
+def compute_ratio(best: Tensor, initial: Tensor) -> Tensor:
+    """The remaining margin over the margin gained; infinite without a gain."""
+    return (-best / (best - initial).clamp_min(0)).nan_to_num(torch.inf, torch.inf)
+
+
+class GradientStages:
+    """Margins are those of the steering's own output. If the objective ranks no targets, there is
+    one target: the objective itself."""
+
+    def __init__(self, state: SuiteState, steering: Steering) -> None:
+        self.state, self.steering, self.options = state, steering, state.context.options
+        objective, labels = state.verifier.objective, state.samples.labels
+        self.scores, self.initial_margin = state.clean_output, state.outcome.initial_margin
+        self.points = state.outcome.adversarial  # The best of each sample.
+        if steering.context.has_own_scores:
+            self.scores, self.points = self._compute_scores(), state.samples.images.clone()
+            self.initial_margin = objective.score(self.scores, labels, None, False).margin
+        self.best_margin, self.losses = self.initial_margin.clone(), objective.get_suite_losses()
+        self.targets: Tensor | None = None  # [N, T]
+        self.initial_gaps = self.initial_margin[:, None]
+        if not objective.targeted and (
+            ranking := objective.rank_targets(self.scores, labels, _CLOSE_PROBE_TARGET_COUNT)
+        ):
+            self.initial_gaps, self.targets = ranking
+        self.best_gaps = self.initial_gaps.clone()  # The target's logit minus the label's.
+
+    def _compute_scores(self) -> Tensor:
+        """The steering's clean output for the survivors, and zeros for the other samples."""
+        index = self.state.find_survivors(self.steering.condition)
+        if not len(index):
+            return self.state.clean_output
+        samples = self.state.samples.select(index)
+        scores = self.steering.context.compute_scores(samples.images, samples)
+        return scores.new_zeros(len(self.points), *scores.shape[1:]).index_copy(0, index, scores)
+
+    def get_ratio(self) -> Tensor:
+        """Each sample's smallest ratio."""
+        overall = compute_ratio(self.best_margin, self.initial_margin)
+        return overall.minimum(self._get_target_ratios().amin(1))
+
+    def run_screen(self) -> None:
+        """From the clean input toward the most probable classes, then from random starts with
+        large steps on other losses."""
+        for rank in range(min(self.initial_gaps.shape[1], _SCREEN_TARGET_COUNT)):
+            self.attack(
+                "screen", None, rank, "cosine_pgd", SCREEN_STEPS, expects_early_success=rank == 0
+            )
+        self.attack("screen", None, None, "apgd", SCREEN_STEPS)
+        if self.targets is not None:
+            closest = self._get_target_ratios().argmin(1)
+            self.attack("screen", None, closest, "apgd", SCREEN_STEPS, self.losses.alternative)
+
+    def run_probes(self) -> None:
+        """Two steps toward each less probable class, and the screen's ten where they get far."""
+        self.rank_remaining_targets(_SCREEN_TARGET_COUNT)
+        is_close = self.get_ratio() < _SHORT_RATIO
+        for rank in range(_SCREEN_TARGET_COUNT, self.initial_gaps.shape[1]):
+            condition = None if rank < _PROBE_TARGET_COUNT else is_close
+            self.attack("screen", condition, rank, "cosine_pgd", _PROBE_STEPS)
+            is_promising = self._get_target_ratios()[:, rank] < _PROBE_RATIO
+            self.attack("screen", is_promising, rank, "cosine_pgd", SCREEN_STEPS)
+
+    def rank_remaining_targets(self, start: int) -> None:
+        """With many classes, orders the targets from `start` on by their estimated distance."""
+        state, targets, objective = self.state, self.targets, self.state.verifier.objective
+        if targets is None or targets.shape[1] <= _PROBE_TARGET_COUNT:
+            return
+        if not isinstance(objective, ClassificationObjective):
+            return
+        if not len(index := state.find_survivors(self.steering.condition)):
+            return
+        samples, scores = state.samples.select(index), self.scores[index]
+        nearest = rank_by_distance(self.steering.context, samples, scores, targets[index, :start])
+        targets[index, start:] = nearest[0][:, : targets.shape[1] - start]
+        gaps = objective.compute_gaps(scores, samples.labels, targets[index, start:])
+        self.best_gaps[index, start:] = self.initial_gaps[index, start:] = gaps
+
+    def run_escalation(self, factor: float, condition: Tensor | None = None) -> None:
+        """APGD with growing budgets. `factor` multiplies the thresholds."""
+        is_randomized = self.state.verifier.is_randomized
+        steps, repeat_count = (
+            self.options.steps or (SHORT_STEPS if is_randomized else LONG_STEPS),
+            1,
+        )
+        if self.options.threat_model_type.is_sparse:
+            factor, repeat_count = factor * _SPARSE_FACTOR, _SPARSE_REPEAT_COUNT
+        factors = torch.full_like(self.best_margin, factor)
+        factors = factors if condition is None else factors.where(condition, torch.nan)
+        for _ in range(repeat_count):
+            self._attack_best_targets(
+                factors * _SHORT_RATIO, min(steps, SHORT_STEPS), _SHORT_TARGET_COUNT
+            )
+            self.attack("apgd", self.get_ratio() < factors * _LONG_RATIO, None, "apgd", steps)
+            self._attack_best_targets(factors * _LONG_RATIO, steps, 2)
+            for loss in self.losses.restarts:
+                is_near = self.get_ratio() < factors * _RESTART_RATIO
+                self.attack("restart", is_near, None, "apgd", steps, loss)
+        self.run_polish("restart", self.get_ratio() < factors * _LONG_RATIO, self.points)
+
+    def run_one_step(self) -> None:
+        """It finds nothing more unless iterating on the gradient misleads."""
+        self.attack(ONE_STEP_NAME, None, None, "fgsm", 1)
+
+    def run_noise_tolerant(self) -> None:
+        """Many small steps on every survivor, since noise blurs both gradients and ratios."""
+        step_size = self.state.samples.eps * _POLISH_STEP_SIZE
+        steps = min(self.options.steps or _NOISY_STEPS, _NOISY_STEPS)
+        self.attack("eot", None, None, "cosine_pgd", steps, step_size=step_size)
+
+    def run_polish(self, name: str, condition: Tensor, start: Tensor) -> None:
+        """Small steps from a good point. After a black-box run they break more samples than ten
+        times as many further queries do, since that point lies where the gradient is of use."""
+        settings = "cosine_pgd", _POLISH_STEPS, self.losses.search
+        step_size = self.state.samples.eps * _POLISH_STEP_SIZE
+        self.attack(name, condition, None, *settings, start=start, step_size=step_size)
+
+    def attack(
+        self,
+        name: str,
+        condition: Tensor | None,
+        rank: Tensor | int | None,
+        method: str,
+        steps: int,
+        loss: str | None = None,
+        **more: Any,
+    ) -> None:
+        """`rank` selects each sample's target; None attacks with `loss` and no target."""
+        targets, steering = None, self.steering
+        if rank is not None:
+            rank = torch.as_tensor(rank, device=self.best_gaps.device).expand(len(self.best_gaps))
+            if self.targets is not None:
+                targets = self.targets.gather(1, rank[:, None])[:, 0]
+                loss = loss or self.losses.targeted
+        condition = steering.condition if condition is None else condition & steering.condition
+        index, result = self.state.attack(
+            steering.prefix + name, condition, target_classes=targets, steering=steering.context,
+            method=method, steps=steps, loss=loss or self.losses.ascent,
+            random_start=method == "apgd", **more,
+        )  # fmt: skip
+        if result is None:
+            return
+        if steering.context.has_own_scores:
+            is_better = result.best_margin > self.best_margin[index]
+            self.points[index[is_better]] = result.adversarial[is_better]
+        self.best_margin[index] = self.best_margin[index].fmax(result.best_margin)
+        if rank is not None and (self.targets is None or loss == self.losses.targeted):
+            gaps = result.best_margin if self.targets is None else result.best_loss
+            self.best_gaps[index, rank[index]] = self.best_gaps[index, rank[index]].fmax(gaps)
+
+    def _get_target_ratios(self) -> Tensor:
+        return compute_ratio(self.best_gaps, self.initial_gaps)
+
+    def _attack_best_targets(self, threshold: Tensor, steps: int, count: int) -> None:
+        ratios, ranks = self._get_target_ratios().sort(dim=1, stable=True)
+        for column in range(min(count, ranks.shape[1])):
+            self.attack("apgd", ratios[:, column] < threshold, ranks[:, column], "apgd", steps)

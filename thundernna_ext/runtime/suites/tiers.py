@@ -1,0 +1,91 @@
+"""The audit's attacks. Each starts afresh and ignores progress; together they hold AutoAttack's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ...core.state import Samples
+from ...methods import METHODS
+from ..context import AttackContext
+from ..outcome import Outcome
+from .base import Suite, SuiteState
+from .gradient_stages import LONG_STEPS, SCREEN_STEPS, GradientStages
+from .queries import run_decision, run_square
+from .steering import iterate_steerings
+
+_TARGET_COUNT = 9
+_UNBOUNDED_STEPS = 50
+
+
+@dataclass
+class Tier(Suite):
+    key: str
+    description: str
+    pass_count: int  # For a sample that survives it.
+    run_attacks: Callable[[SuiteState], None]
+
+    def run_stages(self, state: SuiteState) -> None:
+        state.stage_count = (1 << 15) * (1 + TIERS.index(self))
+        self.run_attacks(state)
+
+
+def _run_apgd(state: SuiteState, steps: int) -> None:
+    for steering in iterate_steerings(state):
+        stages = GradientStages(state, steering)
+        stages.attack("audit apgd", None, None, "apgd", steps)
+        if stages.targets is None or (state.verifier.is_randomized and steps > SCREEN_STEPS):
+            stages.attack("audit apgd", None, None, "apgd", steps, stages.losses.restarts[-1])
+            continue
+        loss = stages.losses.alternative
+        for rank in range(min(stages.targets.shape[1], _TARGET_COUNT)):
+            stages.attack("audit apgd", None, rank, "apgd", steps, loss)
+
+
+def _run_short_apgd(state: SuiteState) -> None:
+    _run_apgd(state, SCREEN_STEPS)
+
+
+def _run_long_apgd(state: SuiteState) -> None:
+    _run_apgd(state, state.context.options.steps or LONG_STEPS)
+
+
+def _run_queries(state: SuiteState) -> None:
+    if state.context.spec.is_label_only:
+        run_decision(state, None, 5000, "audit ")
+    elif not state.verifier.is_randomized:
+        run_square(state, None, 5000, prefix="audit ")
+
+
+def _run_fab(state: SuiteState) -> None:
+    context, objective = state.context, state.verifier.objective
+    is_supported = METHODS["fab"].supports_norm(context.options.threat_model_type)
+    is_supported &= objective.is_classifier and objective.criterion is None
+    if not is_supported or state.verifier.is_randomized:
+        return
+    for steering in iterate_steerings(state):
+        if (stages := GradientStages(state, steering)).targets is not None:
+            for rank in range(min(stages.targets.shape[1], _TARGET_COUNT)):
+                stages.attack("audit fab", None, rank, "fab", LONG_STEPS)
+
+
+TIERS = [
+    Tier("short", "short APGD toward each class", 220, _run_short_apgd),
+    Tier("long", "full APGD toward each class", 2000, _run_long_apgd),
+    Tier("queries", "5000 queries", 5000, _run_queries),
+    Tier("fab", "FAB toward each class", 2700, _run_fab),
+]
+
+
+class UnboundedAttack(Suite):
+    """The model's own gradient, with a budget that reaches every corner of the bounds."""
+
+    def run(self, context: AttackContext, samples: Samples, has_verdicts: bool) -> Outcome:
+        eps = context.codec.compute_max_distance(samples.images).where(samples.eps > 0, 0)
+        return super().run(context, replace(samples, eps=context.codec.round_budget(eps)), True)
+
+    def run_stages(self, state: SuiteState) -> None:
+        if state.context.spec.is_differentiable is not False:
+            _, result = state.attack(
+                "unbounded", step_size=state.samples.eps / 4, method="cosine_pgd",
+                steps=_UNBOUNDED_STEPS, random_start=False,
+            )  # fmt: skip
+            state.outcome.has_signal |= result is not None  # A zero gradient fails the check.
