@@ -198,7 +198,7 @@ class ReversedMargin(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        self.model, self.training = model, model.training
+        self.model, self.training = model, getattr(model, "training", False)
 
     def forward(self, x):
         logits = self.model(x)

@@ -142,11 +142,14 @@ def test_unreachable_boundary_gives_infinite_distance():
     assert torch.equal(result.adversarial, x) and (result.predictions == 3).all()
 
 
-def test_constant_model_is_reported_as_masked():
+def test_constant_model_is_masked_unless_a_search_on_labels_supports_the_norm(monkeypatch):
+    monkeypatch.setattr("thundernna_ext.runtime.suites.cascade._FULL_QUERY_COUNT", 100)
     model, x, _ = create_linear_case(class_count=2)
     model.weight.zero_()
+    result = find_min_perturbation(model, x[:1])
+    assert result.distance.isinf().all() and not result.masked.any()
     with pytest.warns(MaskedGradientWarning):
-        result = find_min_perturbation(model, x[:1])
+        result = find_min_perturbation(model, x[:1], norm="l1")
     assert result.distance.isinf().all() and result.masked.all()
 
 

@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from tests.evaluation.test_distributed import torchrun
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.runtime import cliff
 from thundernna_ext.cli import follow_ups
 

@@ -3,6 +3,7 @@
 import torch
 
 from tests import assets
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, create_linear_case
 from tests.toys import WrappedModel
@@ -45,16 +46,17 @@ def test_a_zero_gradient_fails_against_queries_and_without_a_budget():
 
 
 def test_one_step_that_beats_many_is_reported():
-    """Only the corner that the clean gradient points to is adversarial, and the gradient of the
-    second logit leads to the opposite one."""
+    """Only one corner is adversarial. The clean input's cross-entropy points to it, no single
+    class's margin does, and every other gradient points away."""
 
     def model(x):
-        shift = (x.flatten(1).mean(1, keepdim=True) - 0.5) / EPS
-        is_clean = (-1e4 * shift.square()).exp()
-        decoys = -2 - 0.01 * shift.expand(-1, 3)
-        corner = -2.1 + shift * is_clean + 10 * (1e3 * (shift - 0.999)).clamp(0, 1)
-        return torch.cat([shift * 0, decoys, corner], 1)
+        shift = (x - 0.5) / EPS
+        is_clean = (-1e4 * shift.square().sum(1, keepdim=True)).exp()
+        slopes = is_clean * (shift @ torch.tensor([[2.0, -1.0], [-1.0, 2.0]]))
+        at_corner = (1e3 * (shift.amin(1, keepdim=True) - 0.998)).clamp(0, 1)
+        others = slopes - 0.01 * shift.sum(1, keepdim=True) + 10 * at_corner - 5
+        return torch.cat([at_corner * 0, others], 1)
 
-    images, labels = torch.full((4, 1, 6, 6), 0.5), torch.zeros(4, dtype=torch.int64)
+    images, labels = torch.full((4, 2), 0.5), torch.zeros(4, dtype=torch.int64)
     statuses, text = get_statuses(model, images, labels)
     assert statuses[0] is False and "one step then fooled 4 more" in text

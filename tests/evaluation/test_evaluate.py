@@ -110,10 +110,10 @@ def test_a_curve_spends_one_failed_cascade_on_each_sample(monkeypatch):
     model, images, labels = create_problem()
     failures, run_attack = [], curve.run_attack
 
-    def record_failures(model, options, images, arguments, has_verdicts):
-        result = run_attack(model, options, images, arguments, has_verdicts)
+    def record_failures(model, options, images, arguments, has_verdicts, strategy):
+        result = run_attack(model, options, images, arguments, has_verdicts, strategy=strategy)
         assert not set(arguments.indices.tolist()) & set(range(0, 101, 10))  # Misclassified.
-        if options.method == "cascade":
+        if options.method == "cascade" and strategy is None:  # The audit has its own.
             failures.extend(arguments.indices[~result.outcome.success].tolist())
         return result
 
@@ -122,7 +122,7 @@ def test_a_curve_spends_one_failed_cascade_on_each_sample(monkeypatch):
     assert len(failures) == len(set(failures)) == result.robust[BUDGETS[0]]
 
 
-def test_a_criterion_replaces_top_1_accuracy():
+def test_a_criterion_decides_which_correct_samples_are_fooled():
     model, images, labels = create_problem()
 
     def misses_top_3(logits, labels):
@@ -130,9 +130,9 @@ def test_a_criterion_replaces_top_1_accuracy():
 
     options = {"budgets": 0.2, "is_adversarial": misses_top_3, "keep_samples": True}
     result = evaluate(model, [(images, labels)], method="apgd", steps=10, **options)
-    assert result.correct == (~misses_top_3(model(images), labels)).sum() > 90
+    is_correct = model(images).argmax(1) == labels
     is_missed = misses_top_3(model(result.per_sample.adversarial), labels)
-    assert 0 < result.robust[0.2] == (~is_missed).sum() < result.correct
+    assert 0 < result.robust[0.2] == (is_correct & ~is_missed).sum() < result.correct == 90
 
 
 def test_a_nan_output_is_not_robust_and_leaves_smaller_budgets_their_verdict():

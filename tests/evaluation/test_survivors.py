@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.runtime.cliff import DISTANCE, EPS, create_cliff_model, create_samples
 from thundernna_ext import evaluate
 from thundernna_ext.evaluation import Verdict, api, batches

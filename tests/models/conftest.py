@@ -1,6 +1,6 @@
 import pytest
 
-from thundernna_ext.runtime.suites import cascade
+from thundernna_ext.runtime.suites import cascade, gradient_stages, tiers
 
 
 @pytest.fixture(autouse=True)
@@ -9,4 +9,6 @@ def shorten_cascade(monkeypatch):
     monkeypatch.setattr(cascade, "_FULL_QUERY_COUNT", 300)
     monkeypatch.setattr(cascade, "_FIRST_QUERY_COUNT", 20)
     monkeypatch.setattr(cascade, "_QUERY_STAGES", ())
-    monkeypatch.setattr(cascade, "_LONG_STEPS", 5)
+    monkeypatch.setattr(gradient_stages, "LONG_STEPS", 5)
+    monkeypatch.setattr(tiers, "LONG_STEPS", 5)
+    monkeypatch.setattr(tiers, "_QUERY_COUNT", 20)

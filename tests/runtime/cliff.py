@@ -20,7 +20,7 @@ class CliffModel(nn.Module):
     def forward(self, x):
         is_vulnerable = (1000 * (x[:, 1, :1, 0] - 0.5)).clamp(0, 1)
         shift = (x[:, 0] - GRAY).flatten(1).mean(1, keepdim=True).abs()
-        hidden = 10 * (is_vulnerable * shift / DISTANCE - 1)
+        hidden = 100 * (is_vulnerable * shift / DISTANCE - 1)
         return torch.cat([hidden * 0, x.flatten(1) @ self.weight.T - 3, hidden], 1)
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import assets
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.models.linear import EPS as LINEAR_EPS
 from tests.models.linear import count_exactly, create_linear_case
 from tests.runtime.cliff import EPS, create_cliff_model, create_samples

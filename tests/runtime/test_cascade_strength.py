@@ -1,9 +1,11 @@
 """The cascade on real models, against proven bounds and AutoAttack's figure."""
 
+import numpy as np
 import pytest
 
 from tests import assets
-from thundernna_ext import Attack
+from thundernna_ext import Attack, evaluate
+from thundernna_ext.runtime.audit import SAMPLE_COUNT, draw_survivors
 
 
 @pytest.mark.parametrize(
@@ -14,7 +16,15 @@ def test_the_cascade_lands_inside_the_proven_interval(data_dir, device, name, lo
     options = {"eps": 2 / 255, "method": "cascade", "seed": 0, **assets.CNN_A_NORMALIZATION}
     result = Attack(model, **options).run(images, labels)
     assert low <= (~result.success).sum() / 2 <= high
-    assert (result.gradient_passes + result.forward_passes)[~result.success].double().mean() <= 400
+    survivors = (~result.success).nonzero().flatten().numpy()
+    unaudited = np.setdiff1d(survivors, draw_survivors(survivors, 0, SAMPLE_COUNT))
+    assert (result.gradient_passes + result.forward_passes)[unaudited].double().mean() <= 400
+
+
+def test_a_survivor_costs_at_most_400_passes_with_the_audit(data_dir, device):
+    model, loader = assets.load_cnn_a().to(device), [assets.load_cifar10()]
+    result = evaluate(model, loader, budgets=[2 / 255], **assets.CNN_A_NORMALIZATION)
+    assert result.gradient_passes + result.forward_passes <= 400 * result.robust[2 / 255]
 
 
 def test_the_cascade_leaves_no_more_digits_than_autoattack(robust_cnn, device):

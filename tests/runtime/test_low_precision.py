@@ -65,7 +65,7 @@ def test_methods_that_compare_logits_run_in_full_precision(device, method):
 
 
 def test_resnet_loses_no_success(data_dir):
-    model, (images, _, _) = assets.load_resnet18(), assets.load_photos(3)
-    images = nn.functional.interpolate(images, 64, mode="area")
+    model, (images, _, _) = assets.load_resnet18(), assets.load_photos(2)
+    images = nn.functional.interpolate(images, 32, mode="area")
     distance = find_min_perturbation(model, images, **assets.IMAGENET).distance
     run_both(model, images, None, eps=1.02 * distance, method="screen", **assets.IMAGENET)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import assets
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, count_exactly, create_linear_case
 from thundernna_ext import Attack, attack, evaluate, find_min_perturbation
@@ -68,9 +69,9 @@ def test_curves_and_distances_stay_within_the_limit(wrapper, max_queries):
 
 def test_what_was_found_within_the_limit_is_returned():
     model, images, labels = create_linear_case()
-    evaluation = evaluate_batch(model, images, labels, EPS, max_queries=50)
+    evaluation = evaluate_batch(model, images, labels, EPS, max_queries=40)
     assert (evaluation.correct, evaluation.robust[EPS]) == count_exactly(model, images, labels)
-    assert any("max_queries=50 cut" in note for note in evaluation.notes)
+    assert any("max_queries=40 cut" in note for note in evaluation.notes)
     actual = find_min_perturbation(model, images, labels, max_queries=40).distance
     torch.testing.assert_close(
         actual, find_min_perturbation(model, images, labels).distance, rtol=0.01, atol=0

@@ -10,7 +10,7 @@ from thundernna_ext import Attack
 from thundernna_ext.core.errors import UnsupportedError
 from thundernna_ext.engines.checked import CheckedEngine
 from thundernna_ext.engines.eager import AutogradEngine
-from thundernna_ext.runtime.stage import Stage
+from thundernna_ext.runtime.slots import SlotLoop
 
 
 def create_case(device, count=40):
@@ -43,7 +43,7 @@ def test_results_depend_on_neither_the_slot_count_nor_the_interval(
     options |= {"early_stop": True, "engine": "eager"}
     expected = Attack(model, **options).run(images, labels)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(Stage, "_get_max_interval", lambda _: interval)
+        monkeypatch.setattr(SlotLoop, "_get_max_interval", lambda _: interval)
         assert_same_results(
             Attack(model, batch_size=slot_count, **options).run(images, labels), expected
         )

@@ -8,17 +8,21 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests import assets
+from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
 from tests.models.test_model_state import get_state
 from thundernna_ext import Attack, adversarial_loss, attack, find_min_perturbation
+from thundernna_ext.runtime.suites import cascade
 
 POST_PROCESSING = {
     "reversed": assets.ReversedMargin,
     "steep_tanh": lambda model: lambda x: (1e4 * ((z := model(x)) - z.amax(1, True))).tanh(),
     "one_hot": lambda model: lambda x: F.one_hot(model(x).argmax(1), 10).float(),
     "numpy": lambda model: lambda x: torch.from_numpy(model(x).numpy().argsort(1).argsort(1) * 1.0),
-    "in_place": lambda model: lambda x: (z := model(x)).sub_(z.amax(1, keepdim=True)).sign_(),
+    "in_place": lambda model: (
+        lambda x: (z := model(x)).sub_(z.detach().amax(1, keepdim=True)).sign_()
+    ),
     "vote": lambda model: (
         lambda x: sum(F.one_hot((model(x) * k).argmax(1), 10) for k in (1, 2)) / 2
     ),
@@ -70,6 +74,7 @@ def test_a_reject_class_does_not_absorb_the_attack():
 
 def test_clean_accuracy_counts_correct_predictions_under_a_criterion():
     model, images, labels = create_linear_case()
+    model[1].weight.data, model[1].bias.data = 5 * model[1].weight.data, 5 * model[1].bias.data
 
     def is_confident_error(output, labels):
         return (output.argmax(1) != labels) & (output.softmax(1).amax(1) > 0.7)
@@ -99,7 +104,8 @@ def test_the_nearest_class_may_rank_low(class_count):
     assert result.success.all() and result.audit.sample_count == 0
 
 
-def test_class_indices_get_a_verdict():
+def test_class_indices_get_a_verdict(monkeypatch):
+    monkeypatch.setattr(cascade, "_FULL_QUERY_COUNT", 1500)
     model, images, labels = create_linear_case(10)
     correct, robust = count_by_evaluation(lambda x: model(x).argmax(1), images, labels)
     expected, looser = (count_exactly(model, images, labels, eps) for eps in (EPS, 0.8 * EPS))

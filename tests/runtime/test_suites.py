@@ -8,7 +8,7 @@ from torch import nn
 
 from tests import toys
 from thundernna_ext import Attack
-from thundernna_ext.runtime.suites import cascade
+from thundernna_ext.runtime.suites import Cascade, cascade
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -56,7 +56,8 @@ def test_verdicts_on_a_linear_model_are_exact(device, method, class_count, norm)
         assert (result.forward_passes[~result.success] > 5700).all()
 
 
-def test_work_follows_each_samples_own_progress():
+def test_work_follows_each_samples_own_progress(monkeypatch):
+    monkeypatch.setattr(Cascade, "is_audited", False)
     model, images, labels = create_linear_case(10)
     distance = compute_exact_distance(model, images, labels, "linf")
     fractions = torch.tensor([0.1, 0.995, 2]).repeat(20)

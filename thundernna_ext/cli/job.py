@@ -198,7 +198,7 @@ class Job:
 def _validate_arguments(arguments: Namespace) -> None:
     if bool(arguments.mean) != bool(arguments.std):
         raise ValueError("--mean and --std must be given together")
-    if arguments.method and arguments.eps is None:
+    if arguments.method not in (None, "decision") and arguments.eps is None:
         raise ValueError(
             f"--method {arguments.method} requires --eps; leave out both to find each image's "
             "smallest perturbation"
@@ -242,7 +242,7 @@ def _create_series(
     pixel_space = {"mean": classifier.mean, "std": classifier.std}
     if arguments.command != "compare":
         evaluator = Evaluator(classifier.network, arguments.eps, **options, **pixel_space)
-        method = arguments.method or (MIN_PERTURBATION if arguments.eps is None else "cascade")
+        method = MIN_PERTURBATION if arguments.eps is None else arguments.method or "cascade"
         return [Series(method, "pixels", evaluator)]
     if not arguments.eps and not arguments.normalized_eps:
         raise ValueError("there are no budgets; give --eps or --normalized-eps at least one")

@@ -75,6 +75,15 @@ class CurveSearch:
             self.record_result(result, rows, indices[rows])
             indices = torch.minimum(indices, self._count_unbroken_budgets()) - 1
 
+    def strengthen_errors(self, attack: Attack) -> None:
+        """A randomized model may misclassify a clean input in barely most of its passes. Attack
+        those too, so that every returned example holds on a recount."""
+        is_wrong = self.results.verdicts[:, 0] == Verdict.WRONG
+        rows = find_indices(is_wrong & self._can_afford(attack))
+        if len(rows) and self.first_index < len(self.budgets):
+            indices = torch.full_like(rows, self.first_index)
+            self.record_result(self._run_attack(attack, rows, indices), rows, indices)
+
     def attack_survivors(
         self, attack: Attack, follow_up: FollowUp, condition: Tensor, target: int | None
     ) -> tuple[Tensor, Tensor]:

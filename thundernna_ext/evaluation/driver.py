@@ -52,7 +52,7 @@ class Evaluator:
             raise TypeError("evaluate takes budgets=[...] instead of eps")
         if "targets" in self.options:
             raise TypeError("evaluate measures untargeted accuracy; pass targets to Attack.run")
-        if self.finds_distances and "method" in self.options:
+        if self.finds_distances and self.options.get("method", "decision") != "decision":
             raise ValueError(
                 f"method={self.options['method']!r} requires budgets; without them, the smallest "
                 "perturbations are found by a search of their own"
@@ -60,7 +60,9 @@ class Evaluator:
         self.attack: Attack = Attack(
             self.model, **(_get_default_options(self.options) | self.options)
         )
-        self._is_monotonic = self.options.get("method", "cascade") in MONOTONIC_METHODS
+        self._is_monotonic = self.finds_distances or (
+            self.options.get("method", "cascade") in MONOTONIC_METHODS
+        )
         self.is_audited = get_strategy(self.attack.options).is_audited and not self.finds_distances
         task, objective = self.attack.options.task, self.attack.options.objective_type
         if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
@@ -120,6 +122,8 @@ class Evaluator:
             if has_several_budgets and self.is_audited and options.max_queries is None:
                 search.bisect_budgets(self._screen)
             search.descend_budgets(self.attack)
+            if any(spec.is_randomized for spec in self.model.specs.values()):
+                search.strengthen_errors(self._screen)
         results.forward_passes += self.model.report_passes(torch.zeros_like(batch.indices))
         return results
 

@@ -15,7 +15,7 @@ from .suites.tiers import TIERS, Tier, UnboundedAttack
 
 SAMPLE_COUNT = 32  # They reveal a miss rate of 10% in 97 runs of 100.
 # A tier that follows no escalation gets this many passes for each survivor, and so fewer samples.
-_PASSES_PER_SURVIVOR = 40
+_PASSES_PER_SURVIVOR = 25
 
 
 class AuditRound(NamedTuple):

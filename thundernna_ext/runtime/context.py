@@ -76,6 +76,19 @@ class AttackContext:
         is_affordable = queries.can_afford(samples, pass_count + 3 * self.eot_samples)
         return is_affordable if self.engines.is_splittable else is_affordable & is_affordable.all()
 
+    def select_affordable(self, condition: Tensor, samples: Samples, pass_count: int = 0) -> Tensor:
+        """`condition`, less the samples that are out of passes, which get a note."""
+        if self.verifier.queries is None:
+            return condition
+        is_affordable = self.can_afford(samples, pass_count)
+        if (condition & ~is_affordable).any():
+            self.note_query_limit()
+        return condition & is_affordable
+
+    def note_query_limit(self) -> None:
+        limit = self.options.max_queries
+        self.notes[f"max_queries={limit} cut the attack short; more may fool more samples."] = None
+
     def get_seed_key(self, restart: int) -> int:
         """A signed 64-bit hash of the seed and `restart`."""
         digest = hashlib.blake2s(f"{self.seed} {restart}".encode(), digest_size=8).digest()

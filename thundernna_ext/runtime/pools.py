@@ -119,7 +119,8 @@ class PoolRunner:
             samples = replace(self.inputs.samples.select(pool.rows), labels=pool.labels)
             samples, outcome = load_samples(context, samples), pool.outcome
             is_selected = torch.from_numpy(is_drawn).to(samples.eps.device)
-            is_selected &= context.can_afford(samples, 3 * context.verifier.passes_per_verdict)
+            clean_count = 2 * context.verifier.passes_per_verdict
+            is_selected = context.select_affordable(is_selected, samples, clean_count)
             if not len(index := context.find_rows(is_selected)):
                 continue
             selected = replace(samples, eps=samples.eps.where(is_selected, 0)).select(index)

@@ -100,7 +100,7 @@ class MethodStrategy(Strategy):
 
         best = run_round(0, None)
         for restart in range(1, round_count):
-            is_pending = (~best.success | is_graded) & context.can_afford(samples)
+            is_pending = context.select_affordable(~best.success | is_graded, samples)
             if not len(index := context.find_rows(is_pending)):
                 break
             outcome = run_round(restart, index)

@@ -27,7 +27,6 @@ from .queries import QueryBudget
 # The multiply-adds that amortize one read of the slots and the bookkeeping after it.
 _WORK_PER_SYNC = {"cpu": 2e8, "cuda": 5e11}
 _FREE = -1
-_QUERY_NOTE = "max_queries={} cut the attack short, so one with more passes may fool more samples."
 
 
 @dataclass
@@ -77,7 +76,7 @@ class SlotLoop:
             available = (options.max_queries or 0) - queries.reserve
         steps = int(available - self.eot_samples) // max(self.step_cost, 1)
         if steps < options.steps and self.step_cost:
-            self.context.notes[_QUERY_NOTE.format(options.max_queries)] = None
+            self.context.note_query_limit()
             return max(steps, 1)
         return options.steps
 
@@ -92,7 +91,7 @@ class SlotLoop:
         is_exhausted = (available < max(self.step_cost, 1)) & (self.owners != _FREE)
         self.is_exhausted[self.owners[is_exhausted]] = True
         if is_exhausted.any():
-            self.context.notes[_QUERY_NOTE.format(self.options.max_queries)] = None
+            self.context.note_query_limit()
             executor.state.active_mask[self._to_device(np.flatnonzero(is_exhausted))] = False
 
     def run(self) -> Outcome:

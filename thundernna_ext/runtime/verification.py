@@ -18,7 +18,7 @@ from .queries import QueryBudget
 # A randomized model's verdict is the majority of this many fresh passes.
 VOTE_COUNT = 51
 # While a majority is within this many standard errors of a tie, the vote gets more passes.
-_TIE_STANDARD_ERRORS, _MAX_VOTE_COUNT = 2.5, 16 * VOTE_COUNT
+_TIE_STANDARD_ERRORS, _MAX_VOTE_COUNT = 2.5, 32 * VOTE_COUNT
 _MIN_LOSS = torch.finfo(torch.float32).min
 
 
@@ -129,16 +129,18 @@ class Verifier:
         return Verification(success, objective.predict(output), loss)
 
     def _recount_ties(self, images: Tensor, samples: Samples, success_counts: Tensor) -> Tensor:
-        """Each sample's fraction of successful passes. A model often draws once for the whole
-        batch, so one unlucky vote would flip every sample that is near a tie."""
+        """Whether most of each sample's passes succeed. A model often draws once for the whole
+        batch, so one unlucky vote would flip every sample that is near a tie. An attack that ends
+        in a tie has failed, since every attack on a sample would be another chance of luck."""
         totals, fractions = torch.full_like(success_counts, VOTE_COUNT), success_counts / VOTE_COUNT
         while True:
             is_tied = (fractions - 0.5).abs() < _TIE_STANDARD_ERRORS * 0.5 / totals.sqrt()
+            success = (fractions > 0.5) & ((images is samples.images) | ~is_tied)
             is_tied &= totals < _MAX_VOTE_COUNT
             if self.queries is not None:
                 is_tied &= self.queries.can_afford(samples, VOTE_COUNT)
             if not is_tied.any():
-                return fractions
+                return success
             rows = find_indices(is_tied | (not self.engines.is_splittable))
             tied, points = samples.select(rows), images[rows]
             for _ in range(VOTE_COUNT):
@@ -157,7 +159,7 @@ class Verifier:
         counts = successes.sum(0)
         success = counts > quorum * VOTE_COUNT
         if quorum == 0.5:
-            success = self._recount_ties(images, samples, counts) > 0.5
+            success = self._recount_ties(images, samples, counts)
         weights = (successes == success).long()
         if isinstance(draws[0].predictions, Tensor) and draws[0].predictions.dim() == 1:
             predictions = torch.stack([draw.predictions for draw in draws])

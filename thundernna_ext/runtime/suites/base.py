@@ -29,7 +29,7 @@ class SuiteState:
         if self.verifier.objective.is_classifier:
             samples = replace(samples, labels=get_classes(samples.labels))
         self.clean_output = self.verifier.compute_clean_output(samples)
-        verdict = self.verifier.verify(samples.images, samples, self.clean_output)
+        verdict = self.verifier.verify(samples.images, samples, self.clean_output, _SEARCH_QUORUM)
         self.samples = replace(samples, clean_verdict=verdict)
         self.is_clean_success = verdict.success.clone()
         rows = torch.arange(len(samples), device=samples.images.device)
@@ -47,9 +47,8 @@ class SuiteState:
 
     def _select_survivors(self, condition: Tensor | None, pass_count: int) -> Tensor:
         is_selected = ~self.outcome.success & (self.samples.eps > 0)
-        if self.verifier.queries is not None:
-            is_selected &= self.context.can_afford(self.samples, pass_count)
-        return is_selected if condition is None else is_selected & condition
+        is_selected = is_selected if condition is None else is_selected & condition
+        return self.context.select_affordable(is_selected, self.samples, pass_count)
 
     def attack(
         self,

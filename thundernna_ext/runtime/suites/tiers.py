@@ -12,7 +12,7 @@ from .gradient_stages import LONG_STEPS, SCREEN_STEPS, GradientStages
 from .queries import run_decision, run_square
 from .steering import iterate_steerings
 
-_TARGET_COUNT = 9
+_TARGET_COUNT, _QUERY_COUNT = 9, 5000
 _UNBOUNDED_STEPS = 50
 
 
@@ -50,9 +50,9 @@ def _run_long_apgd(state: SuiteState) -> None:
 
 def _run_queries(state: SuiteState) -> None:
     if state.context.spec.is_label_only:
-        run_decision(state, None, 5000, "audit ")
+        run_decision(state, None, _QUERY_COUNT, "audit ")
     elif not state.verifier.is_randomized:
-        run_square(state, None, 5000, prefix="audit ")
+        run_square(state, None, _QUERY_COUNT, prefix="audit ")
 
 
 def _run_fab(state: SuiteState) -> None:
@@ -70,7 +70,7 @@ def _run_fab(state: SuiteState) -> None:
 TIERS = [
     Tier("short", "short APGD toward each class", 220, _run_short_apgd),
     Tier("long", "full APGD toward each class", 2000, _run_long_apgd),
-    Tier("queries", "5000 queries", 5000, _run_queries),
+    Tier("queries", f"{_QUERY_COUNT} queries", _QUERY_COUNT, _run_queries),
     Tier("fab", "FAB toward each class", 2700, _run_fab),
 ]
 
