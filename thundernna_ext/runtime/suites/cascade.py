@@ -1,6 +1,6 @@
 """The default evaluation: a sample's own progress makes it eligible for each larger budget.
 
-runtime/audit.py tests that shortcut afterwards. docs/methods.md describes both.
+runtime/audit.py tests that shortcut afterwards. docs/cascade.md describes both.
 """
 
 from torch import Tensor
