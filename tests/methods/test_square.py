@@ -41,6 +41,14 @@ def test_needs_no_gradient_and_stops_at_success(case):
     assert (model(result.adversarial).argmax(1) != model(images).argmax(1)).all()
 
 
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.003), ("l2", 0.05), ("l1", 0.5)])
+def test_the_default_loss_is_the_margin_unless_targeted(case, norm, eps):
+    options = {"eps": eps, "norm": norm, "method": "square", "steps": 30, "seed": 0}
+    assert torch.equal(attack(*case, **options), attack(*case, loss="margin", **options))
+    options["targets"] = (case[2] + 3) % 10
+    assert not torch.equal(attack(*case, **options), attack(*case, loss="margin", **options))
+
+
 def test_reaches_targets(case):
     model, images, labels = case
     targets = (labels + 3) % 10

@@ -65,7 +65,8 @@ class SquareState(TensorBatch):
 
 
 class Square(Method):
-    """Each step redraws the perturbation in one window, and keeps it if the loss rises."""
+    """Each step redraws the perturbation in one window, and keeps it if the loss rises.
+    In an untargeted attack on a classifier, the margin replaces the default loss."""
 
     default_steps = PUBLISHED_STEPS
     default_random_start = True
@@ -106,12 +107,16 @@ class Square(Method):
         evaluation = oracle.evaluate(state, with_gradient=False)
         self.track_(state, oracle, evaluation)
         threat_model.update_(state)
-        if oracle.objective.ranks_by_loss:  # Such a task's margin may be constant.
+        objective, loss = oracle.objective, evaluation.loss
+        if objective.is_classifier and objective.loss == "ce" and not objective.targeted:
+            # As published: the log-odds spread the queries over classes that cannot all win.
+            loss = evaluation.margin if objective.criterion is None else loss
+        if objective.ranks_by_loss:  # Such a task's margin may be constant.
             is_comparable = state.is_moving & (state.iteration > 1)
-            state.has_signal |= is_comparable & ((evaluation.loss - own.accepted_loss).abs() > 0)
+            state.has_signal |= is_comparable & ((loss - own.accepted_loss).abs() > 0)
         shape = get_image_shape(state.x.shape[1:])
         square_step_(
-            *(state.x, own.x_accepted, own.accepted_loss, own.windows, evaluation.loss),
+            *(state.x, own.x_accepted, own.accepted_loss, own.windows, loss),
             *(state.origin, state.eps, threat_model.low, threat_model.high, state.mask),
             *(state.is_moving, state.iteration, state.random_key),
             *_create_tables(self.steps, *shape[1:], self.power, state.x.device),

@@ -22,7 +22,9 @@ def run_square(search: Search) -> Tensor:
         x = search.apply_step(x, pattern.to(x.dtype), search.batch.eps)
     x_accepted, accepted_loss = x, torch.full_like(search.batch.eps, -torch.inf)
     for query in range(1, search.steps + 1):
-        loss = search.visit(x, with_gradient=False).loss
+        loss, margin, _ = search.visit(x, with_gradient=False)
+        if search.criterion.loss == "ce" and not search.criterion.is_targeted:
+            loss = margin
         if not search.active_mask.any():
             break
         is_accepted = loss > accepted_loss
