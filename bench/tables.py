@@ -38,6 +38,13 @@ AUTOATTACK = {
     "Gradients, ours": "ours.gradients",
     "Passes per survivor, ours": "ours.passes_per_survivor",
 }
+ZOO = {
+    **define_pair_columns("survivors", "Survivors", "pyautoattack", "AutoAttack"),
+    "Ours that AutoAttack broke": "ours.broken_by_peer",
+    **define_pair_columns("passes", "Passes", "pyautoattack", "AutoAttack"),
+    "Audited": "ours.audit_sample_count",
+    "Fooled in the audit": "ours.audit_success_count",
+}
 DISTANCES = {
     **define_speed_columns("fmn", "FMN"),
     **define_pair_columns("median", "Median", "fmn", "FMN"),
@@ -101,6 +108,10 @@ TABLES = {
         "Straight-through PGD": "straight_through_pgd.accuracy",
         "EOT-PGD": "eot_pgd.accuracy",
     },
+    "zoo": ZOO,
+    "zoo_total": define_pair_columns("survivors", "Survivors", "pyautoattack", "AutoAttack"),
+    "zoo_published_defense": ZOO,
+    "zoo_reversed_margin": define_pair_columns("survivors", "Survivors", "ours_bare", "bare"),
     "cifar_distances": DISTANCES,
     "photo_distances": DISTANCES,
     "exact_distances": EXACTNESS,
