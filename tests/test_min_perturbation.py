@@ -143,7 +143,7 @@ def test_unreachable_boundary_gives_infinite_distance():
 
 
 def test_constant_model_is_masked_unless_a_search_on_labels_supports_the_norm(monkeypatch):
-    monkeypatch.setattr("thundernna_ext.runtime.suites.cascade._FULL_QUERY_COUNT", 100)
+    monkeypatch.setattr("thundernna_ext.runtime.suites.queries.FULL_QUERY_COUNT", 100)
     model, x, _ = create_linear_case(class_count=2)
     model.weight.zero_()
     result = find_min_perturbation(model, x[:1])

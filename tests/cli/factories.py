@@ -53,6 +53,11 @@ def create_constant():
     return nn.Sequential(nn.Hardtanh(2, 3), create_linear())
 
 
+def create_centering():
+    model = create_linear()
+    return lambda images: model(images - images.mean(0) + 0.5)
+
+
 def create_probability():
     return nn.Sequential(create_linear(class_count=1), nn.Sigmoid())
 

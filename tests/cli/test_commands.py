@@ -44,7 +44,7 @@ def test_budgets_are_numbers_or_fractions(run_cli, image_directory):
         (["--eps", "4/255"], torch.inf, 4),
         (["--eps", "0.01", "--method", "pgd", "--early-stop"], torch.inf, 2),
         (["--eps", "0.15", "--norm", "l2", "--steps", "3"], 2, 0.15 * 255),
-        (["--eps", "1.5", "--norm", "l1", "--method", "apgd", "--steps", "5"], 1, 1.5 * 255),
+        (["--eps", "1", "--norm", "l1", "--method", "apgd", "--steps", "5"], 1, 255),
         (["--method", "cascade", "--steps", "5"], torch.inf, 4),
         (["--method", "square", "--steps", "50"], torch.inf, 4),
         (["--method", "fab", "--steps", "3"], torch.inf, 4),

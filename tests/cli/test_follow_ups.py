@@ -6,8 +6,10 @@ from PIL import Image
 from tests.evaluation.test_distributed import torchrun
 from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.runtime import cliff
+from thundernna_ext import evaluate
 from thundernna_ext.cli import follow_ups
 
+from . import factories
 from .conftest import CommandRun, get_model_spec, load_directory, read_tree
 
 CLIFF = ["--model", f"{cliff.__file__}:create_cliff_model", "--eps", "8/255", "--steps", "10"]
@@ -34,12 +36,12 @@ def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, tmp_path, 
     assert audit["description"] in whole.report and whole.report.count("<figure>") == 18
 
     def interrupt_escalation(
-        self, follow_up, group, attack=follow_ups.RecordedSurvivors._attack_group
+        self, follow_up, group, drawn, attack=follow_ups.RecordedSurvivors._attack_group
     ):
         keys.append(follow_up.key)
         if keys.count("short-all") == 2 and follow_up.key == "short-all":
             raise KeyboardInterrupt
-        return attack(self, follow_up, group)
+        return attack(self, follow_up, group, drawn)
 
     keys, arguments = [], ("evaluate", cliff_directory, *CLIFF)
     monkeypatch.setattr(follow_ups.RecordedSurvivors, "_attack_group", interrupt_escalation)
@@ -60,6 +62,15 @@ def test_saved_images_include_the_audits(run_cli, cliff_directory, target):
     run = run_cli("attack", cliff_directory, *CLIFF, "--method", "cascade", *target)
     predictions = cliff.create_cliff_model()(load_directory(run.out / "images") / 255).argmax(1)
     assert predictions.tolist() == [9, 0, 0] * 15 and run.results["budgets"][0]["fooled"] == 15
+
+
+def test_a_model_that_mixes_samples_is_audited_in_its_own_batches(run_cli, image_directory):
+    options = "--model", get_model_spec("create_centering"), "--batch-size", "7", "--steps", "5"
+    run = run_cli("evaluate", image_directory, *options, eps="1/255")
+    loader = list((load_directory(image_directory) / 255).split(7))
+    expected = evaluate(factories.create_centering(), loader, budgets=[1 / 255], steps=5)
+    assert run.results["budgets"][0]["robust"] == expected.robust[1 / 255] > 7
+    assert run.results["audit"]["description"] == str(expected.audit)
 
 
 def test_labels_with_a_surrogate(run_cli, image_directory):

@@ -74,14 +74,14 @@ def test_interrupted_attack_keeps_its_saved_images(run_cli, stored):
     assert read_tree(run.out / "images") == read_tree(expected.out / "images")
 
 
-@pytest.mark.parametrize(("name", "kept_count"), [("interrupted", 2), ("interrupted-0.2.0", 8)])
+@pytest.mark.parametrize(("name", "kept_count"), [("interrupted", 2), ("interrupted-0.2.0", 2)])
 def test_stored_runs_resume_and_open_in_diff(resume, run_cli, stored, name, kept_count):
     assert "its run is unfinished" in run_cli("diff", stored / "finished", stored / name).text
     run = resume(name)
     assert run.status == 0 and f"Resuming: {kept_count} of 24" in run.text
     for pair in ("finished", name), (name, "finished-0.2.0"), ("finished", "finished-0.2.0"):
         diff = run_cli("diff", *map(stored.joinpath, pair), "--overwrite")
-        assert diff.status == 0 and diff.rows == []
+        assert diff.status == 0 and diff.rows == [] and "weaker cascade" in diff.text
         assert [each["after"] for each in diff.results["budgets"]] == [21 / 24, 7 / 24]
 
 

@@ -29,6 +29,12 @@ def test_other_methods_apply_what_they_can():
     assert statuses == [None, True, None, None, None]
 
 
+def test_a_surrogates_gradient_is_not_the_models_own():
+    model, images, labels = create_linear_case(10)
+    statuses, _ = get_statuses(lambda x: model(x).argmax(1), images, labels, surrogate=model)
+    assert statuses == [None, None, False, None, True]
+
+
 def test_a_reversed_gradient_fails_against_the_early_logits():
     model, images, labels = create_linear_case()
     statuses, text = get_statuses(assets.ReversedMargin(model), images, labels)

@@ -9,6 +9,7 @@ from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.models.linear import EPS, create_linear_case
 from tests.toys import WrappedModel
 from thundernna_ext import Attack, evaluate
+from thundernna_ext.runtime import verification
 from thundernna_ext.runtime.min_perturbation import strategy
 
 BATCH_STATISTICS = {
@@ -60,6 +61,8 @@ def test_nan_in_the_gradient_is_a_note(method):
 @pytest.mark.filterwarnings("ignore::thundernna_ext.MaskedGradientWarning")
 def test_every_forward_pass_is_counted(method, step, monkeypatch):
     monkeypatch.setattr(strategy, "_MAX_CASCADE_COUNT", 1)
+    monkeypatch.setattr(verification, "VOTE_COUNT", 11)
+    monkeypatch.setattr(verification, "_MAX_VOTE_COUNT", 22)
     inner, images, labels = create_linear_case(9)
     sizes = []
 

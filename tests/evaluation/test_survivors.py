@@ -44,6 +44,27 @@ def test_a_curve_descends_after_a_success():
     assert samples.predictions[is_vulnerable].tolist() == [[0, 0, 9, 9, 9]] * 3
 
 
+def test_each_budget_of_a_curve_has_its_own_draw():
+    """Most samples fall at the largest budget, and its few survivors are all vulnerable."""
+    cliff, (images, labels, _) = create_cliff_model(), create_samples(400, slice(2))
+
+    def model(x):
+        is_weak = (1000 * (0.5 - x[:, 1, :1, 0])).clamp(0, 1)
+        rise = is_weak * 300 * (x[:, 0, :1, 0] - images[0, 0, 0, 0])
+        return cliff(x) + torch.nn.functional.pad(rise.expand(-1, 8), (1, 1))
+
+    evaluation = evaluate(model, [(images, labels)], **OPTIONS | {"budgets": [EPS / 40, EPS]})
+    assert list(evaluation.robust.values()) == [400, 0] and evaluation.audit.escalated
+
+
+def test_objects_among_the_arguments_keep_their_identity():
+    cliff, (images, labels, _) = create_cliff_model(), create_samples(6)
+    scales = {type("Key", (), {})(): 1.0 for _ in range(6)}
+    loader = [{"images": images, "labels": labels, "keys": list(scales)}]
+    model = lambda x, keys: cliff(x) * torch.tensor([[scales[key]] for key in keys])  # noqa: E731
+    assert evaluate(model, loader, model_kwargs=["keys"], **OPTIONS).robust[EPS] == 4
+
+
 def test_on_batch_receives_final_results_in_order():
     model, (images, labels, is_vulnerable) = create_cliff_model(), create_samples(60)
     labels[24:48], seen = 1, []  # The second pool has no survivor.

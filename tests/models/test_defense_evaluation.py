@@ -141,4 +141,4 @@ def test_defense_is_found_in_a_model_that_fails_on_a_single_sample(template_case
         add_robust_branch(inner, FLAT_STEPS["round"]), after=lambda z: z.squeeze().log_softmax(1)
     )
     result = Attack(model, eps=0.3, method="screen").run(images, labels)
-    assert "straight-through" in result.notes[0] and result.success.any()
+    assert "straight-through" in " ".join(result.notes) and result.success.any()

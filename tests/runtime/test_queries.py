@@ -93,6 +93,21 @@ def test_a_surrogate_spends_no_queries_on_its_steps():
     assert (result.gradient_passes == 50).all()
 
 
+def test_a_surrogate_comes_before_the_limit_is_spent():
+    inner, images, labels = create_linear_case()
+    model = assets.ReversedMargin(inner)
+    evaluation = evaluate_batch(model, images, labels, EPS, max_queries=30, surrogate=inner)
+    assert (evaluation.correct, evaluation.robust[EPS]) == count_exactly(inner, images, labels)
+
+
+@pytest.mark.parametrize("max_queries", [12, 240])
+def test_attacks_that_did_not_complete_are_no_evidence(max_queries):
+    model, images, labels = create_linear_case()
+    evaluation = evaluate_batch(model, images, labels, EPS, max_queries=max_queries)
+    assert [check.passed for check in evaluation.checks] == [None] * 5
+    assert evaluation.audit.sample_count == 0 and "max_queries left" in str(evaluation.audit)
+
+
 def test_votes_count_too():
     inner, images, labels = create_linear_case(6)
     model = CountedModel(lambda x: inner(x + 0.05 * torch.randn_like(x)))

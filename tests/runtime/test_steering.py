@@ -13,11 +13,12 @@ from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
 from tests.models.test_model_state import get_state
 from thundernna_ext import Attack, adversarial_loss, attack, find_min_perturbation
-from thundernna_ext.runtime.suites import cascade
+from thundernna_ext.runtime.suites import queries
 
 POST_PROCESSING = {
     "reversed": assets.ReversedMargin,
     "steep_tanh": lambda model: lambda x: (1e4 * ((z := model(x)) - z.amax(1, True))).tanh(),
+    "no_grad": lambda model: torch.no_grad()(assets.ReversedMargin(model).forward),
     "one_hot": lambda model: lambda x: F.one_hot(model(x).argmax(1), 10).float(),
     "numpy": lambda model: lambda x: torch.from_numpy(model(x).numpy().argsort(1).argsort(1) * 1.0),
     "in_place": lambda model: (
@@ -37,6 +38,29 @@ def test_post_processing_does_not_change_the_verdicts(name):
     model, images, labels = create_linear_case(16)
     defended = POST_PROCESSING[name](model)
     assert count_by_evaluation(defended, images, labels) == count_exactly(model, images, labels)
+
+
+@pytest.mark.parametrize("class_count", [1, 2])
+def test_saturated_binary_scores_are_attacked_through_their_logits(class_count):
+    inner, images, _ = create_linear_case(16, class_count)
+    center = (lambda z: z) if class_count == 1 else (lambda z: z - z.mean(1, keepdim=True))
+    options = {"eps": 0.03, "method": "screen", "output": "logits", "seed": 0}
+    bare, saturated = (
+        Attack(model, **options).run(images).success
+        for model in (inner, lambda x: (1e6 * center(inner(x))).tanh())
+    )
+    assert torch.equal(saturated, bare) and bare.any()
+
+
+def test_a_probable_class_is_tried_whatever_its_l2_distance():
+    """Under L-infinity a dense row is far nearer than a sparse one of the same L2 norm."""
+    model = nn.Linear(400, 100).eval()
+    model.weight.data = torch.cat(
+        [torch.zeros(1, 400), torch.full((1, 400), 0.01), torch.eye(400)[:98]]
+    )
+    model.bias.data = -model.weight.data.sum(1) / 2 - torch.tensor([0, 0.1] + [0.11] * 98)
+    distance = find_min_perturbation(model, torch.full((1, 400), 0.5)).distance
+    assert distance.item() == pytest.approx(0.1 / 4, rel=0.01)
 
 
 def test_a_temperature_needs_no_second_attack():
@@ -105,7 +129,7 @@ def test_the_nearest_class_may_rank_low(class_count):
 
 
 def test_class_indices_get_a_verdict(monkeypatch):
-    monkeypatch.setattr(cascade, "_FULL_QUERY_COUNT", 1500)
+    monkeypatch.setattr(queries, "FULL_QUERY_COUNT", 1500)
     model, images, labels = create_linear_case(10)
     correct, robust = count_by_evaluation(lambda x: model(x).argmax(1), images, labels)
     expected, looser = (count_exactly(model, images, labels, eps) for eps in (EPS, 0.8 * EPS))

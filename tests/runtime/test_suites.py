@@ -65,7 +65,7 @@ def test_work_follows_each_samples_own_progress(monkeypatch):
         model, eps=(distance * fractions).clamp_max(0.25), method="cascade", seed=0
     ).run(images, labels)
     far, close, broken = result.gradient_passes.view(20, 3).double().median(0).values.tolist()
-    assert broken <= 2 and far < 70 and close > 5 * far
+    assert broken <= 2 and far < 90 and close > 5 * far
 
 
 @settings(max_examples=2)

@@ -58,7 +58,7 @@ def run_command(arguments: Namespace) -> ExitStatus:
         attack_remaining_images(job, checkpoint, codecs)
         records = checkpoint.load_complete_records()
         survivors = RecordedSurvivors(job, checkpoint, records, codecs)
-        evidence = job.series[0].evaluator.audit_survivors(survivors)
+        evidence = job.series[0].evaluator.audit_survivors(survivors, context, job.target)
         # One failing rank makes torchrun stop the others, so only rank 0 reports a status.
         status = ExitStatus.SUCCESS
         if context.rank == 0:

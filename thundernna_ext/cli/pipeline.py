@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from thundernna_ext.evaluation import SampleResults
+from thundernna_ext.evaluation.distributed import DistributedContext
 
 from .inputs.images import encode_losslessly
 from .job import Batch, Job
@@ -39,28 +40,31 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         example_count += len(records.examples)
         return records, adversarial
 
-    process_batches(job, checkpoint, remaining, attack_next, encoders)
+    process_batches(job, checkpoint, split_shard(job, context, remaining), attack_next, encoders)
+
+
+def split_shard(job: Job, context: DistributedContext, indices: np.ndarray) -> list[Sequence[int]]:
+    return list(batched(indices[context.rank :: context.world_size].tolist(), job.batch_size))
 
 
 def process_batches(
     job: Job,
     checkpoint: Checkpoint,
-    indices: np.ndarray,
+    batches: list[Sequence[int]],
     attack: Callable[[Batch], tuple[Records, dict[str, Tensor]]],
     encoders: Executor,
     key: str = "",
 ) -> None:
-    """Attack this rank's shard of `indices`, and save the records under `key`."""
-    context = checkpoint.directory.context
-    shard = indices[context.rank :: context.world_size].tolist()
+    """Attack this rank's `batches` of indices, and save the records under `key`."""
+    context, image_count = checkpoint.directory.context, sum(map(len, batches))
     is_quiet, title = context.rank > 0 or None, key and f"audit ({key})"
     with (
         ThreadPoolExecutor(1) as reader,
         ThreadPoolExecutor(1) as writer,
-        tqdm(desc=title, total=len(shard), unit="image", leave=False, disable=is_quiet) as bar,
+        tqdm(desc=title, total=image_count, unit="image", leave=False, disable=is_quiet) as bar,
     ):
         pending_save, end_time = writer.submit(lambda: None), time.perf_counter()
-        for batch in _prefetch_batches(job, shard, reader):
+        for batch in _prefetch_batches(job, batches, reader):
             records, adversarial = attack(batch)
             start_time, end_time = end_time, time.perf_counter()
             records.seconds = end_time - start_time
@@ -72,9 +76,9 @@ def process_batches(
         pending_save.result()
 
 
-def _prefetch_batches(job: Job, indices: Sequence[int], reader: Executor) -> Iterator[Batch]:
+def _prefetch_batches(job: Job, batches: list[Sequence[int]], reader: Executor) -> Iterator[Batch]:
     upcoming: Future[Batch] | None = None
-    for batch_indices in chain(batched(indices, job.batch_size), [()]):
+    for batch_indices in chain(batches, [()]):
         current, upcoming = upcoming, reader.submit(job.load_images, batch_indices)
         if current:
             yield current.result()
@@ -96,6 +100,10 @@ def attack_batch(job: Job, batch: Batch, example_count: int) -> tuple[Records, d
         pixels = torch.stack(list(group.values())).to(job.device)
         all_results = _run_attacks(job, pixels, torch.tensor(list(group)))
         records, images = create_records(job, pixels, all_results, example_count)
+        # The images that the model must see together share a value.
+        indices = records.columns["index"]
+        is_independent = all_results[0].is_independent
+        records.columns["batch"] = indices if is_independent else np.full_like(indices, indices[0])
         example_count -= len(records.examples)
         adversarial |= images
         parts.append(records)

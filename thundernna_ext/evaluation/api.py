@@ -102,7 +102,7 @@ def evaluate(
                 update_progress(len(batch))
                 del batch, results, final  # Frees this pool before the next one is loaded.
             with _defer_warnings(deferred):
-                evidence = evaluator.audit_survivors(store)
+                evidence = evaluator.audit_survivors(store, context)
         for results in store.release():
             publish(results)
         rank_counts, rank_results = zip(*context.all_gather((counts, kept_results)), strict=True)
@@ -116,7 +116,8 @@ def evaluate(
     deferred.pop(MaskedGradientWarning, None)  # It describes one batch; the total replaces it.
     if masked_count := max(evaluation.masked.values()):
         warn_caller(
-            describe_masked_samples(masked_count, evaluation.samples), MaskedGradientWarning
+            describe_masked_samples(masked_count, evaluation.samples, evaluator.options),
+            MaskedGradientWarning,
         )
     for message, category in deferred.values():
         warn_caller(message, category)

@@ -33,6 +33,7 @@ class Check(NamedTuple):
 class Evidence(NamedTuple):
     """What the attacks on the survivors found."""
 
+    has_gradient: bool
     audit: Audit | None = None
     unbounded_counts: tuple[int, int] | None = None  # Attacked and fooled.
 
@@ -50,7 +51,6 @@ def run_checks(
     method: str,
     attacks: Counter[str],
     sample_count: int,
-    gradient_passes: int,
     evidence: Evidence,
 ) -> list[Check]:
     """`attacks` counts the fooled samples by the attack that fooled them at the smallest budget."""
@@ -59,11 +59,13 @@ def run_checks(
         counts[_classify_attack(name)] += count
     limit = _TOLERANCE * sample_count
     no_cascade = None if method == "cascade" else f"It needs the cascade, and {method} ran."
-    no_gradient = None if gradient_passes else "No gradient was taken."
+    no_gradient = None if evidence.has_gradient else "The model has no gradient."
     has_substitute = options.surrogate is not None or counts["substitute"]
     no_substitute = None if has_substitute else "No surrogate was given."
 
     def compare(name: str, kind: str, subject: str, reason: str | None) -> Check:
+        if options.max_queries and not reason:
+            reason = "Under max_queries, the attacks do not get comparable work."
         detail = (
             f"Many steps on the model's own gradient fooled {counts['gradient']} of {sample_count} "
             f"samples, and {subject} then fooled {counts[kind]} more."
@@ -80,7 +82,10 @@ def run_checks(
             "substitute gradients",
             no_cascade or no_substitute,
         ),
-        Check("An unbounded budget fools everything", *_check_unbounded(evidence, no_cascade)),
+        Check(
+            "An unbounded budget fools everything",
+            *_check_unbounded(evidence, no_cascade or no_gradient),
+        ),
         Check("The audit found nothing", *_check_audit(evidence.audit, no_cascade)),
     ]
 

@@ -111,7 +111,6 @@ class VerdictCounts:
                 evaluator.settings["method"],
                 self.attacks,
                 self.labels.total(),
-                self.gradient_passes,
                 evidence,
             ),
         )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api import Attack, Result
-from ..core.batch import find_indices, select_rows
+from ..core.batch import concatenate, find_indices, select_rows
 from ..models.session import QueryBudgetError
 from ..runtime.audit import FollowUp
 from ..runtime.call import run_attack
@@ -53,6 +53,7 @@ class CurveSearch:
         """Find the smallest budget at which a cheap attack succeeds. Its failures prove nothing."""
         low = torch.full((len(self.batch),), self.first_index)
         while len(rows := find_indices(low < (high := self._count_unbroken_budgets()))):
+            rows = self._group_rows(rows, (low + high) // 2)[0]
             middle = (low[rows] + high[rows]) // 2
             result = self._run_attack(screen, rows, middle)
             self.record_result(result, rows, middle, is_conclusive=False)
@@ -71,8 +72,9 @@ class CurveSearch:
             is_pending = (indices >= 0) & (verdicts == Verdict.MASKED) & condition
             if not len(rows := find_indices(is_pending & self._can_afford(attack))):
                 return
-            result = self._run_attack(attack, rows, indices[rows], strategy=strategy)
-            self.record_result(result, rows, indices[rows])
+            for group in self._group_rows(rows, indices):
+                result = self._run_attack(attack, group, indices[group], strategy=strategy)
+                self.record_result(result, group, indices[group])
             indices = torch.minimum(indices, self._count_unbroken_budgets()) - 1
 
     def strengthen_errors(self, attack: Attack) -> None:
@@ -89,10 +91,25 @@ class CurveSearch:
     ) -> tuple[Tensor, Tensor]:
         """Attack each at its largest unbroken budget, and those that fall at the smaller ones.
         Return the rows that could be attacked, and those that fell."""
-        results, rows = self.results, find_indices(condition & self._can_afford(attack))
+        rows = find_indices(condition & self._can_afford(attack))
         if not len(rows):
             return rows, rows
-        indices = (self._count_unbroken_budgets()[rows] - 1).clamp_min(0)
+        indices = (self._count_unbroken_budgets() - 1).clamp_min(0)
+        groups = self._group_rows(rows, indices)
+        return concatenate(
+            [self._attack_group(attack, follow_up, each, indices[each], target) for each in groups]
+        )
+
+    def _group_rows(self, rows: Tensor, indices: Tensor) -> list[Tensor]:
+        """If the model mixes samples, one's larger budget would add to another's smaller one."""
+        if self.is_independent:
+            return [rows]
+        return [rows[indices[rows] == index] for index in indices[rows].unique()]
+
+    def _attack_group(
+        self, attack: Attack, follow_up: FollowUp, rows: Tensor, indices: Tensor, target: int | None
+    ) -> tuple[Tensor, Tensor]:
+        results = self.results
         result = self._run_attack(attack, rows, indices, target, follow_up.strategy)
         success = result.success.cpu()
         if success.any() and follow_up.continuation is not None:
@@ -197,7 +214,8 @@ class CurveSearch:
         offsets = torch.arange(len(self.budgets)) - budget_indices[:, None]
         is_above = is_below = offsets == 0
         if self.is_monotonic:
-            is_above, is_below = (offsets >= 0) | (self.budgets >= distance[:, None]), offsets <= 0
+            is_within = (self.budgets >= distance[:, None]) & self.is_independent
+            is_above, is_below = (offsets >= 0) | is_within, offsets <= 0
             is_above[:, : self.first_index] = False
         # A stored example is replaced only by a success at a smaller budget.
         is_kept = (verdicts == Verdict.FOOLED) & (~success[:, None] | (offsets <= 0))

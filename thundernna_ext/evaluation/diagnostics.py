@@ -45,7 +45,15 @@ def diagnose_labels(label_offsets: Counter[int], class_count: int) -> Iterator[s
     )
 
 
-def describe_masked_samples(masked_count: int, sample_count: int) -> str:
+def describe_masked_samples(
+    masked_count: int, sample_count: int, options: Mapping[str, Any]
+) -> str:
+    if "max_queries" in options:
+        return (
+            f"max_queries={options['max_queries']} ran out before a verdict on {masked_count} of "
+            f"{sample_count} samples, or their gradient is masked. Their robustness is unknown, so "
+            "accuracy is a range."
+        )
     return (
         f"The gradient is masked, or the output is not finite, for {masked_count} of "
         f"{sample_count} samples. Their robustness is unknown, so accuracy is a range. Look for "
@@ -60,7 +68,7 @@ def diagnose_attack(
     masked: dict[float, int],
 ) -> Iterator[str]:
     if masked_count := max(masked.values()):
-        yield describe_masked_samples(masked_count, label_counts.total())
+        yield describe_masked_samples(masked_count, label_counts.total(), options)
     largest_budget = max(robust)
     if _reaches_midpoint(options, largest_budget) and (
         robust[largest_budget] > max(label_counts.values())

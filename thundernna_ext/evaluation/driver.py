@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from .budgets import parse_budgets
 from .checks import Evidence
 from .clean import create_clean_results, probe_batch
 from .curve import CurveSearch
+from .distributed import DistributedContext
 from .samples import SampleResults, Verdict
 from .settings import create_settings
 
@@ -127,16 +129,20 @@ class Evaluator:
         results.forward_passes += self.model.report_passes(torch.zeros_like(batch.indices))
         return results
 
-    def audit_survivors(self, survivors: Survivors) -> Evidence:
+    def audit_survivors(
+        self, survivors: Survivors, context: DistributedContext, target: int | None = None
+    ) -> Evidence:
         """Complete the cascade's verdicts, once `evaluate_batch` has seen every sample."""
-        options = self.attack.options
+        options, specs = self.attack.options, self.model.specs.values()
+        has_gradient = any(context.all_gather(any(spec.is_differentiable for spec in specs)))
         if not self.is_audited:
-            return Evidence()
+            return Evidence(has_gradient)
         assert options.seed is not None
         audit = run_audit(survivors, options, options.seed)
-        if {"mask", "eps_scale", "is_adversarial", "max_queries"} & self.options.keys():
-            return Evidence(audit)
-        return Evidence(audit, run_unbounded_attack(survivors, options.seed))
+        limits = {"mask", "eps_scale", "is_adversarial", "max_queries"} & self.options.keys()
+        if limits or target is not None or not has_gradient:
+            return Evidence(has_gradient, audit)
+        return Evidence(has_gradient, audit, run_unbounded_attack(survivors, options.seed))
 
     def find_survivors(self, results: SampleResults, target: int | None = None) -> Tensor:
         """Whether each sample's verdict awaits the audit."""
@@ -148,6 +154,11 @@ class Evaluator:
                 1
             )
         return is_survivor & self.is_audited
+
+    def list_survivors(self, results: SampleResults, target: int | None = None) -> np.ndarray:
+        """As `Survivors.list_survivors`, for these results."""
+        columns = results.indices, (results.verdicts == Verdict.ROBUST).sum(1).clamp_min(1)
+        return torch.stack(columns)[:, self.find_survivors(results, target)].numpy()
 
     def attack_survivors(
         self,

@@ -20,9 +20,10 @@ MEMORY_BYTE_COUNT = 2**26  # Beyond this, they move to a temporary file.
 
 @dataclass
 class _Entry:
-    survivor_indices: np.ndarray
+    survivors: np.ndarray  # See `list_survivors`.
     batch_offset: int | None  # None without survivors.
     results_offset: int
+    objects: dict[str, Any]  # Per-sample arguments other than tensors, which keep their identity.
 
 
 class SurvivorStore:
@@ -46,32 +47,38 @@ class SurvivorStore:
         is_survivor, final = self.evaluator.find_survivors(results), None
         if not is_survivor.any() and not (self.is_ordered and self.entries):
             return results
-        indices = results.indices[is_survivor].numpy()
         if not self.is_ordered and results.is_independent and not is_survivor.all():
             final, rows = results.select(find_indices(~is_survivor)), find_indices(is_survivor)
             batch, results = batch.select(rows), results.select(rows)
-        batch_offset = self._write(replace(batch, labels=None)) if len(indices) else None
-        self.entries.append(_Entry(indices, batch_offset, self._write(results)))
+        objects = {k: v for k, v in batch.model_kwargs.items() if not isinstance(v, torch.Tensor)}
+        stored = replace(
+            batch, labels=None, model_kwargs=batch.model_kwargs | dict.fromkeys(objects)
+        )
+        offsets = self._write(stored) if is_survivor.any() else None, self._write(results)
+        self.entries.append(_Entry(self.evaluator.list_survivors(results), *offsets, objects))
         return final
 
     def release(self) -> Iterator[SampleResults]:
         return (self._read(entry.results_offset) for entry in self.entries)
 
-    def list_indices(self) -> np.ndarray:
-        return np.unique(self._gather([entry.survivor_indices for entry in self.entries]))
+    def list_survivors(self) -> np.ndarray:
+        return np.stack(
+            [self._gather([each.survivors[i] for each in self.entries]) for i in (0, 1)]
+        )
 
     def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         attacked, fooled = [], []
         for entry in self.entries:
-            if entry.batch_offset is None or not np.isin(entry.survivor_indices, indices).any():
+            if entry.batch_offset is None or not np.isin(entry.survivors[0], indices).any():
                 continue
             batch, results = self._read(entry.batch_offset), self._read(entry.results_offset)
+            batch.model_kwargs |= entry.objects
             batch.model_kwargs = self.bind_kwargs(batch)
             is_drawn = torch.isin(results.indices, torch.from_numpy(indices))
             rows = self.evaluator.attack_survivors(batch, results, follow_up, is_drawn)
             attacked.append(results.indices[rows[0]].numpy())
             fooled.append(results.indices[rows[1]].numpy())
-            entry.survivor_indices = results.indices[self.evaluator.find_survivors(results)].numpy()
+            entry.survivors = self.evaluator.list_survivors(results)
             entry.results_offset = self._write(results)
         return self._gather(attacked), self._gather(fooled)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -46,7 +47,9 @@ class _Switch:
         parameters = private_api.get_own_tensors(reached)[0]
         self.requires_grad = [(tensor, tensor.requires_grad) for tensor in parameters]
         self.custom_modules = [m for m, _ in self.overriding if not is_stock_type(type(m))]  # type: ignore[arg-type]
-        private_api.extend_with_descendants_(self.custom_modules, set(map(id, self.custom_modules)))
+        # An adapter may wrap the layer that it merges into. Copying a whole model would be slow.
+        children = chain.from_iterable(map(private_api.get_children, self.custom_modules))
+        self.custom_modules += list(children)
         self.values = self._copy_values()
         self.slots: list[tuple[nn.Module, str, Tensor]] = []  # After an `eval()` that wrote.
         self.changed_ids: set[int] = set()  # Of the parameters that `eval()` or `train()` wrote.

@@ -86,7 +86,7 @@ class _SurrogateMode(DependenceTracker):
         for source in (dependence.source, self.x):
             if source is not None and source.shape == value.shape:
                 surrogate = source.to(value.device) * _estimate_slope(value, source)
-                value = substitute_gradient(value, surrogate)
+                value = substitute_gradient(value.clone(), surrogate)  # It may be written later.
                 self.set_dependence(value, Dependence())
                 break
         return value

@@ -43,17 +43,25 @@ class Audit:
     escalated: bool
     """Whether every survivor got the attacks that fooled them."""
     rounds: tuple[AuditRound, ...] = ()
+    survivor_count: int = 0
+    """Before the audit."""
 
     def __str__(self) -> str:
-        if not self.rounds:
+        if not self.survivor_count:
             return "No survivor was left to attack further."
+        if not self.rounds:
+            return (
+                f"None of the {self.survivor_count} survivors was audited: max_queries left too "
+                "few passes, or no further attack suits the model."
+            )
         conclusion = (
             "The shortcut was not safe for this model; the figures include every success."
             if self.escalated
             else "The shortcut held."
         )
         rounds = "; ".join(map(str, self.rounds))
-        return f"{self.sample_count} random survivors were attacked further: {rounds}. {conclusion}"
+        drawn = f"{self.sample_count} of {self.survivor_count} survivors"
+        return f"{drawn} were drawn and attacked further: {rounds}. {conclusion}"
 
 
 class FollowUp(NamedTuple):
@@ -68,13 +76,14 @@ class FollowUp(NamedTuple):
 class Survivors(Protocol):
     """All indices are those of the data set, over all processes, which call these together."""
 
-    def list_indices(self) -> np.ndarray: ...
+    def list_survivors(self) -> np.ndarray:
+        """[2, N]: their indices, and how many budgets each has survived."""
 
     def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Records the results. Returns the indices that it could attack, and those it fooled."""
 
 
-def draw_survivors(survivors: np.ndarray, seed: int, count: int) -> np.ndarray:
+def draw_survivors(survivors: np.ndarray, seed: int, count: int = SAMPLE_COUNT) -> np.ndarray:
     priorities = draw_bits(torch.tensor(seed % 2**63), torch.from_numpy(survivors))
     return survivors[priorities.argsort()[:count].numpy()]
 
@@ -82,14 +91,19 @@ def draw_survivors(survivors: np.ndarray, seed: int, count: int) -> np.ndarray:
 def run_audit(survivors: Survivors, options: AttackOptions, seed: int) -> Audit:
     """Further restarts follow the audit, so that they cannot change what it finds."""
     rounds, audited, escalated_tiers, is_alert = [], set[int](), list[Tier](), True
+    survivor_count = len(survivors.list_survivors()[0])
     for tier in TIERS:
-        indices = survivors.list_indices()
-        count = SAMPLE_COUNT if is_alert else len(indices) * _PASSES_PER_SURVIVOR // tier.pass_count
-        if not len(drawn := draw_survivors(indices, seed, min(count, SAMPLE_COUNT))):
+        indices, budgets = survivors.list_survivors()
+        count = min(len(indices) * _PASSES_PER_SURVIVOR // tier.pass_count, SAMPLE_COUNT)
+        drawn = draw_survivors(indices, seed, count)
+        if is_alert:  # The shortcut may fail at one budget only.
+            groups = (indices[budgets == budget] for budget in np.unique(budgets))
+            drawn = np.concatenate([drawn[:0], *(draw_survivors(each, seed) for each in groups)])
+        if not len(drawn):
             continue
         continuation = Cascade(then=(*escalated_tiers, tier))
         attacked, fooled = survivors.attack(FollowUp(tier.key, tier, continuation), drawn)
-        if not len(attacked):  # The tier does not suit the model.
+        if not len(attacked):  # The tier does not suit the model, or `max_queries`.
             continue
         is_alert, rest = len(fooled) > 0, (indices[:0], indices[:0])
         if is_alert:
@@ -99,17 +113,14 @@ def run_audit(survivors: Survivors, options: AttackOptions, seed: int) -> Audit:
         audited.update(attacked.tolist())
         rounds.append(AuditRound(tier.description, len(attacked), len(fooled), *map(len, rest)))
     for restart in range(1, options.restarts):
-        cascade = Cascade(restart)
-        continuation = Cascade(restart, tuple(escalated_tiers))
-        survivors.attack(
-            FollowUp(f"restart{restart}", cascade, continuation), survivors.list_indices()
-        )
+        strategies = Cascade(restart), Cascade(restart, tuple(escalated_tiers))
+        survivors.attack(FollowUp(f"restart{restart}", *strategies), survivors.list_survivors()[0])
     success_count = sum(each.success_count for each in rounds)
-    return Audit(len(audited), success_count, bool(escalated_tiers), tuple(rounds))
+    return Audit(len(audited), success_count, bool(escalated_tiers), tuple(rounds), survivor_count)
 
 
 def run_unbounded_attack(survivors: Survivors, seed: int) -> tuple[int, int]:
     """How many survivors were drawn, and how many of them a budget without a limit fools."""
-    drawn = draw_survivors(survivors.list_indices(), seed, SAMPLE_COUNT)
+    drawn = draw_survivors(survivors.list_survivors()[0], seed)
     attacked, fooled = survivors.attack(FollowUp("unbounded", UnboundedAttack(), None), drawn)
     return len(attacked), len(fooled)

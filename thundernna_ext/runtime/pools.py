@@ -105,9 +105,10 @@ class PoolRunner:
             )
         return result
 
-    def list_indices(self) -> np.ndarray:
-        indices = self._get_indices(slice(None))
-        return np.unique(indices[np.concatenate(list(map(self._find_survivors, self.pools)))])
+    def list_survivors(self) -> np.ndarray:
+        is_survivor = np.concatenate(list(map(self._find_survivors, self.pools)))
+        indices = np.unique(self._get_indices(slice(None))[is_survivor])
+        return np.stack([indices, np.ones_like(indices)])
 
     def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         context, attacked, fooled = self.context, [indices[:0]], [indices[:0]]

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+from torch import Tensor
+
 from ..engines.selection import EngineSelector
 from ..models import ModelAdapter, ModelSession
 from .context import AttackContext
@@ -26,7 +28,7 @@ def open_surrogate(context: AttackContext, stack: ExitStack, is_training: bool) 
     except Exception as error:
         error.add_note("This is about surrogate=, which takes the same inputs as the model.")
         raise
-    _validate_surrogate(adapter, target)
+    _validate_surrogate(adapter, target, samples.labels)
     engines = EngineSelector(adapter, codec, samples)
     engines.is_splittable &= context.engines.is_splittable
     engines.warnings, graphs = context.engines.warnings, GraphSession(engines)
@@ -37,7 +39,7 @@ def open_surrogate(context: AttackContext, stack: ExitStack, is_training: bool) 
     )
 
 
-def _validate_surrogate(adapter: ModelAdapter, target: ModelAdapter) -> None:
+def _validate_surrogate(adapter: ModelAdapter, target: ModelAdapter, labels: object) -> None:
     if adapter.spec.is_differentiable is False:
         raise ValueError(
             "surrogate has no gradient: pass a differentiable model, such as the float or "
@@ -46,7 +48,9 @@ def _validate_surrogate(adapter: ModelAdapter, target: ModelAdapter) -> None:
     own, other = adapter.spec.output, target.spec.output
     assert own is not None and other is not None
     counts = [max(each.column_count, 2) for each in (own, other)]
-    if counts[0] != counts[1] and not other.is_index:
+    if other.is_index:  # The labels give a lower bound on its class count.
+        counts[1] = max(counts[0], int(labels.max()) + 1 if isinstance(labels, Tensor) else 0)
+    if counts[0] != counts[1]:
         raise ValueError(
             f"surrogate has {counts[0]} classes and model has {counts[1]}: both must have the same "
             "classes in the same order"

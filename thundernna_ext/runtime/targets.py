@@ -28,7 +28,7 @@ def rank_by_distance(
         squares[rows] = _sum_squared_changes(
             context, samples.select(rows), labels[rows], gaps[rows]
         )
-    distances = (gaps / squares.sqrt()).nan_to_num(1e300, 1e300)
+    distances = (gaps / squares.clamp_min(1e-200).sqrt()).nan_to_num(1e300, 1e300)
     distances.scatter_(1, torch.cat([labels, excluded], 1), torch.inf)
     distances, classes = distances.sort(dim=1, stable=True)
     return classes, distances

@@ -167,9 +167,10 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             f"{older_runs[0].path} records no checksum of the images' contents, so the images "
             "are matched by name and label only."
         )
-    if len(older_runs) == 1 and before.method == "cascade":
+    weaker, stronger = sorted((before, after), key=_count_cascade_marks)
+    if before.method == "cascade" and _count_cascade_marks(weaker) < _count_cascade_marks(stronger):
         notes.append(
-            f"{older_runs[0].path} was measured with an earlier, weaker cascade, which can "
+            f"{weaker.path} was measured with an earlier, weaker cascade, which can "
             "overstate its accuracy."
         )
     for name, run in ("Before", before), ("After", after):
@@ -177,3 +178,8 @@ def list_caveats(before: Run, after: Run) -> list[str]:
         if skipped_count := len(run.summary["skipped"]):
             notes.append(f"{name}: unreadable images, in none of the figures: {skipped_count}.")
     return notes
+
+
+def _count_cascade_marks(run: Run) -> int:
+    """Each release that strengthened the cascade also added one of these keys."""
+    return len({"images_checksum", "audit"} & run.summary.keys())

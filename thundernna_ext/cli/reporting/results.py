@@ -28,7 +28,6 @@ class Results:
         for series, budgets in zip(job.series, all_budgets, strict=True):
             counts = VerdictCounts(job.classes.count, Counter(records.notes))
             counts.attacks.update(filter(None, columns["fooled_by"]))
-            counts.gradient_passes = int(columns["gradient_passes"].sum())
             verdicts = self.verdicts[:, start : start + len(budgets)]
             counts.add_samples(columns["label"], columns["clean"], verdicts)
             self.evaluations.append(counts.create_evaluation(series.evaluator, budgets, evidence))

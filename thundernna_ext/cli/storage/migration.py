@@ -67,7 +67,9 @@ def convert_parts(job: Job, directory: OutputDirectory, stored_format: int) -> b
         path.replace(path.with_name(f"{min(row['index'] for row in rows):012}.part"))
     if stored_format == 1:
         delete_unrecorded_images(job, directory)
-        print("Resuming a run of format 1: verified rows are kept, except a cascade's survivors.")
+    print(
+        f"Converted a run of format {stored_format}: valid rows stay, except a cascade's survivors."
+    )
     return True
 
 
@@ -78,17 +80,18 @@ def delete_unrecorded_images(job: Job, directory: OutputDirectory) -> None:
 
 
 def _select_rows(job: Job, directory: OutputDirectory, part: dict[str, Any]) -> list[Row]:
-    if columns := part.get("columns"):
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return [row for row in rows if _is_row_valid(job, row, is_input_verified=True)]
-    rows = [row for row in part.get("rows", []) if _is_row_valid(job, row, is_input_verified=False)]
-    method = job.series[0].method
+    method, columns = job.series[0].method, part.get("columns", {})
+    cells = zip(*columns.values(), strict=True)
+    rows = part.get("rows") or [dict(zip(columns, row, strict=True)) for row in cells]
+    rows = [row for row in rows if _is_row_valid(job, row, is_input_verified=bool(columns))]
     if method == "cascade":  # The current cascade may fool the survivors.
         rows = [row for row in rows if max(row["verdicts"]) <= Verdict.FOOLED]
         method = FORMAT_1_CASCADE
     for row in rows:
-        row["fooled_by"] = method if Verdict.FOOLED in row["verdicts"] else ""
-        row |= {"distance": math.nan, "gradient_passes": 0, "forward_passes": 0}
+        row["batch"] = row["index"]
+        if not columns:
+            row["fooled_by"] = method if Verdict.FOOLED in row["verdicts"] else ""
+            row |= {"distance": math.nan, "gradient_passes": 0, "forward_passes": 0}
     return [row for row in rows if not job.output_names or _has_image(job, directory, row["index"])]
 
 

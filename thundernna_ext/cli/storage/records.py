@@ -58,6 +58,7 @@ class Records:
         tensors = (torch.tensor(self.columns[name]) for name in _TENSOR_COLUMNS)
         fields: dict[str, Any] = dict(zip(_TENSOR_COLUMNS.values(), tensors, strict=True))
         attacks = [attack or None for attack in self.columns["fooled_by"]]
+        fields["is_independent"] = np.array_equal(self.columns["batch"], self.columns["index"])
         return SampleResults(**fields, attacks=attacks, adversarial=adversarial)
 
     def select(self, indices: np.ndarray) -> Records:

@@ -26,7 +26,7 @@ from .line_search import LineSearch
 DESCENT_NAME = "min_norm"
 # With more other classes than the first count, only those that may be nearest are linearized.
 _FULL_TARGET_COUNT, _MAX_TARGET_COUNT = 9, 100
-_GUESS_SLACK = 1.75  # How much nearer than `rank_by_distance` suggests a class is assumed to be.
+_GUESS_SLACK = 1.5  # How much nearer than `rank_by_distance` suggests a class is assumed to be.
 # A descent is trusted if its first and last gradients have at least this cosine. It is about 0.9 on
 # ordinary networks, and about 0.1 on a robust MNIST network, which thresholds its input.
 _MIN_ALIGNMENT = 0.25
@@ -174,15 +174,18 @@ class _Search:
         targets = rank_other_classes(logits, labels, _FULL_TARGET_COUNT)
         guesses = torch.zeros_like(targets, dtype=torch.float64)
         if logits.shape[1] - 1 > _FULL_TARGET_COUNT:
-            ranking = rank_by_distance(self.context, samples, logits, targets[:, :0])
+            classes, distances = rank_by_distance(self.context, samples, logits, targets[:, :0])
+            is_further = (classes[:, :, None] != targets[:, None]).all(2)
             count = min(_MAX_TARGET_COUNT, logits.shape[1] - 1)
-            targets, guesses = (each[:, :count] for each in ranking)
+            further = classes[is_further].view(len(classes), -1)
+            targets = torch.cat([targets, further], 1)[:, :count]
+            guesses = torch.empty_like(distances).scatter_(1, classes, distances).gather(1, targets)
         is_possible = logits.gather(1, targets).isfinite()
         estimates = torch.full_like(guesses, torch.inf)
         scale = estimates[:, 0].clone()  # The smallest quotient of an estimate and its guess.
         for rank in range(targets.shape[1]):
             is_far = guesses[:, rank] * scale > _GUESS_SLACK * estimates.amin(1)
-            is_needed = is_possible[:, rank] & ~is_far
+            is_needed = is_possible[:, rank] & ~(is_far & (rank >= _FULL_TARGET_COUNT))
             if rank:  # Most of `max_queries` is for the descents.
                 is_needed &= self.context.can_afford(samples, 8 * rank)
             if not len(rows := find_indices(is_needed)):

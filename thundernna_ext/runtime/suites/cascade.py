@@ -5,6 +5,7 @@ runtime/audit.py tests that shortcut afterwards. docs/cascade.md describes both.
 
 from torch import Tensor
 
+from . import queries
 from .base import Suite, SuiteState
 from .gradient_stages import GradientStages, compute_ratio
 from .queries import has_decision_attack, run_decision, run_square
@@ -24,7 +25,6 @@ _QUERY_STAGES = (
     (5000, False, 0.08),
     (2000, True, 0.04),
 )
-_FULL_QUERY_COUNT = 5000
 _HYBRID_NAME = "square+pgd"
 
 
@@ -35,7 +35,8 @@ def _describe_defenses(state: SuiteState) -> None:
             f"Each gradient was averaged over {context.eot_samples} passes, and each verdict is "
             f"the majority of at least {state.verifier.passes_per_verdict} fresh passes."
         )
-    if context.spec.has_missing_gradient:
+    can_query = not context.spec.is_label_only or has_decision_attack(state)
+    if context.spec.has_missing_gradient and can_query:
         actions.append("Queries, which need no gradient, gave the verdict on the survivors.")
     if defenses := context.spec.describe_defenses():
         context.notes[" ".join([*defenses, *actions])] = None
@@ -95,7 +96,7 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     outcome, initial = state.outcome, state.outcome.initial_margin
     has_gradient, gradient_gain = outcome.has_signal.clone(), outcome.best_margin - initial
     if state.context.spec.is_label_only:
-        run_decision(state, None, _FULL_QUERY_COUNT)
+        run_decision(state, None, queries.FULL_QUERY_COUNT)
         return
     first = run_square(state, None, _FIRST_QUERY_COUNT)
     is_misled = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
@@ -110,9 +111,11 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
             stages.run_polish(_HYBRID_NAME, condition, points)
 
     is_flat = ~first.has_signal & has_decision_attack(state)
-    run_decision(state, is_flat, _FULL_QUERY_COUNT)
-    needs_queries = ~has_gradient | state.context.spec.has_missing_gradient
-    run_hybrid(needs_queries & ~is_flat, _FULL_QUERY_COUNT, False)
+    run_decision(state, is_flat, queries.FULL_QUERY_COUNT)
+    needs_queries = (~has_gradient | state.context.spec.has_missing_gradient) & ~is_flat
+    run_hybrid(needs_queries, queries.FULL_QUERY_COUNT, False)
+    if has_decision_attack(state):  # Without any gradient, nothing shows whether scores mislead.
+        run_decision(state, ~has_gradient & ~is_flat, queries.DECISION_QUERY_COUNT)
     for query_count, is_warm, threshold in _QUERY_STAGES:
         is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
         run_hybrid(is_misled & is_eligible, query_count, is_warm)

@@ -15,7 +15,9 @@ from .base import SuiteState
 from .steering import Steering
 
 SCREEN_STEPS, _SCREEN_TARGET_COUNT = 10, 3
-_PROBE_STEPS, _PROBE_TARGET_COUNT, _CLOSE_PROBE_TARGET_COUNT = 2, 9, 30
+# Targets are the most probable classes, and then the nearest ones.
+PROBABLE_TARGET_COUNT, PROBE_TARGET_COUNT, _CLOSE_PROBE_TARGET_COUNT = 9, 15, 30
+_PROBE_STEPS = 2
 SHORT_STEPS, LONG_STEPS = 30, 100
 # A stage runs on the samples, or the targets, whose ratio is under its threshold.
 _PROBE_RATIO, _SHORT_RATIO, _LONG_RATIO, _RESTART_RATIO = 1.0, 0.3, 0.06, 0.02
@@ -81,18 +83,19 @@ class GradientStages:
 
     def run_probes(self) -> None:
         """Two steps toward each less probable class, and the screen's ten where they get far."""
-        self.rank_remaining_targets(_SCREEN_TARGET_COUNT)
+        self.rank_remaining_targets()
         is_close = self.get_ratio() < _SHORT_RATIO
         for rank in range(_SCREEN_TARGET_COUNT, self.initial_gaps.shape[1]):
-            condition = None if rank < _PROBE_TARGET_COUNT else is_close
+            condition = None if rank < PROBE_TARGET_COUNT else is_close
             self.attack("screen", condition, rank, "cosine_pgd", _PROBE_STEPS)
             is_promising = self._get_target_ratios()[:, rank] < _PROBE_RATIO
             self.attack("screen", is_promising, rank, "cosine_pgd", SCREEN_STEPS)
 
-    def rank_remaining_targets(self, start: int) -> None:
-        """With many classes, orders the targets from `start` on by their estimated distance."""
+    def rank_remaining_targets(self) -> None:
+        """Replaces the less probable targets by the classes that are estimated to be nearest."""
+        start = PROBABLE_TARGET_COUNT
         state, targets, objective = self.state, self.targets, self.state.verifier.objective
-        if targets is None or targets.shape[1] <= _PROBE_TARGET_COUNT:
+        if targets is None or targets.shape[1] <= PROBE_TARGET_COUNT:
             return
         if not isinstance(objective, ClassificationObjective):
             return

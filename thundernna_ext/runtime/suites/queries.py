@@ -10,6 +10,7 @@ from ...methods import METHODS
 from .base import SuiteState
 
 QUERY_NAMES = "square", "decision"
+FULL_QUERY_COUNT, DECISION_QUERY_COUNT = 5000, 2500
 
 
 class SquareRun(NamedTuple):

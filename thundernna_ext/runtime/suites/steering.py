@@ -36,6 +36,9 @@ def iterate_steerings(state: SuiteState) -> Iterator[Steering]:
     only once the caller has attacked with those before it, and only if there are survivors."""
     context, spec = state.context, state.context.spec
     is_any, innermost = torch.ones_like(state.outcome.success), context
+    surrogates = [Steering(SURROGATE, context.surrogate, is_any)] if context.surrogate else []
+    if surrogates and context.options.max_queries:  # Its steps cost no queries.
+        yield surrogates.pop()
     if spec.is_differentiable is not False:
         yield Steering("", context, is_any)
     is_transparent = not state.context.spec.is_label_only
@@ -52,8 +55,7 @@ def iterate_steerings(state: SuiteState) -> Iterator[Steering]:
             if (is_processed := _find_processed(state, early)).any():
                 context.notes[_EARLY_LOGITS_NOTE] = None
                 yield Steering(EARLY_LOGITS, early, is_processed)
-    if context.surrogate is not None:
-        yield Steering(SURROGATE, context.surrogate, is_any)
+    yield from surrogates
 
 
 def _probe(
@@ -91,5 +93,8 @@ def _find_processed(state: SuiteState, early: AttackContext) -> Tensor:
         outputs.append(torch.stack([scores, verifier.compute_reference_output(images, samples)]))
     logits = torch.stack(outputs, 2).double()  # [2, N, 2, C]
     logits = (logits - logits.mean(3, keepdim=True)).flatten(2)
-    is_processed[index] = ~(torch.cosine_similarity(logits[0], logits[1], 1, 1e-300) >= _MIN_COSINE)
+    is_multiple = torch.cosine_similarity(logits[0], logits[1], 1, 1e-300) >= _MIN_COSINE
+    # Two logits at one point are always a multiple of any others.
+    is_stuck = ~(state.outcome.best_margin > state.outcome.initial_margin)[index]
+    is_processed[index] = ~is_multiple | (is_stuck & ~logits[0].isclose(logits[1], 0.01).all(1))
     return is_processed

@@ -7,12 +7,18 @@ from ...core.state import Samples
 from ...methods import METHODS
 from ..context import AttackContext
 from ..outcome import Outcome
+from . import queries
 from .base import Suite, SuiteState
-from .gradient_stages import LONG_STEPS, SCREEN_STEPS, GradientStages
+from .gradient_stages import (
+    LONG_STEPS,
+    PROBABLE_TARGET_COUNT,
+    PROBE_TARGET_COUNT,
+    SCREEN_STEPS,
+    GradientStages,
+)
 from .queries import run_decision, run_square
 from .steering import iterate_steerings
 
-_TARGET_COUNT, _QUERY_COUNT = 9, 5000
 _UNBOUNDED_STEPS = 50
 
 
@@ -25,7 +31,12 @@ class Tier(Suite):
 
     def run_stages(self, state: SuiteState) -> None:
         state.stage_count = (1 << 15) * (1 + TIERS.index(self))
+        # A tier that `max_queries` cut short would pass for one that found nothing.
+        samples, pass_count = state.samples, self.pass_count * state.context.eot_samples
+        is_affordable = state.context.select_affordable(~state.outcome.success, samples, pass_count)
+        state.samples = replace(samples, eps=samples.eps.where(is_affordable, 0))
         self.run_attacks(state)
+        state.samples = samples
 
 
 def _run_apgd(state: SuiteState, steps: int) -> None:
@@ -36,7 +47,8 @@ def _run_apgd(state: SuiteState, steps: int) -> None:
             stages.attack("audit apgd", None, None, "apgd", steps, stages.losses.restarts[-1])
             continue
         loss = stages.losses.alternative
-        for rank in range(min(stages.targets.shape[1], _TARGET_COUNT)):
+        stages.rank_remaining_targets()
+        for rank in range(min(stages.targets.shape[1], PROBE_TARGET_COUNT)):
             stages.attack("audit apgd", None, rank, "apgd", steps, loss)
 
 
@@ -49,10 +61,13 @@ def _run_long_apgd(state: SuiteState) -> None:
 
 
 def _run_queries(state: SuiteState) -> None:
-    if state.context.spec.is_label_only:
-        run_decision(state, None, _QUERY_COUNT, "audit ")
-    elif not state.verifier.is_randomized:
-        run_square(state, None, _QUERY_COUNT, prefix="audit ")
+    """Scores can mislead Square as they do a gradient, and labels cannot."""
+    if state.verifier.is_randomized and not state.context.spec.has_missing_gradient:
+        return
+    if not state.context.spec.is_label_only:
+        run_square(state, None, queries.FULL_QUERY_COUNT, prefix="audit ")
+    if queries.has_decision_attack(state):
+        run_decision(state, None, queries.DECISION_QUERY_COUNT, "audit ")
 
 
 def _run_fab(state: SuiteState) -> None:
@@ -63,15 +78,17 @@ def _run_fab(state: SuiteState) -> None:
         return
     for steering in iterate_steerings(state):
         if (stages := GradientStages(state, steering)).targets is not None:
-            for rank in range(min(stages.targets.shape[1], _TARGET_COUNT)):
+            for rank in range(min(stages.targets.shape[1], PROBABLE_TARGET_COUNT)):
                 stages.attack("audit fab", None, rank, "fab", LONG_STEPS)
 
 
 TIERS = [
-    Tier("short", "short APGD toward each class", 220, _run_short_apgd),
-    Tier("long", "full APGD toward each class", 2000, _run_long_apgd),
-    Tier("queries", f"{_QUERY_COUNT} queries", _QUERY_COUNT, _run_queries),
-    Tier("fab", "FAB toward each class", 2700, _run_fab),
+    Tier("short", "short APGD runs", 220, _run_short_apgd),
+    Tier("long", "full APGD runs", 2000, _run_long_apgd),
+    Tier(
+        "queries", "queries", queries.FULL_QUERY_COUNT + queries.DECISION_QUERY_COUNT, _run_queries
+    ),
+    Tier("fab", "FAB", 2700, _run_fab),
 ]
 
 
