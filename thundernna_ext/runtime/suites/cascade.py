@@ -37,7 +37,7 @@ def _describe_defenses(state: SuiteState) -> None:
         )
     can_query = not context.spec.is_label_only or has_decision_attack(state)
     if context.spec.has_missing_gradient and can_query:
-        actions.append("Queries, which need no gradient, gave the verdict on the survivors.")
+        actions.append("Square or a search on labels gave the verdict on the survivors.")
     if defenses := context.spec.describe_defenses():
         context.notes[" ".join([*defenses, *actions])] = None
 
