@@ -43,6 +43,17 @@ def test_attack_returns_what_the_audit_found():
     assert torch.equal(model(adversarial).argmax(1) != 0, is_vulnerable)
 
 
+def test_the_audit_reports_only_what_a_model_that_mixes_samples_confirms():
+    cliff, (images, labels, _) = create_cliff_model(), create_samples(4)
+
+    def model(x):
+        return cliff(torch.cat([x[:, :1].mean(0, keepdim=True).expand_as(x[:, :1]), x[:, 1:]], 1))
+
+    result = Attack(model, **CASCADE).run(images, labels)
+    assert torch.equal(result.success, model(result.adversarial).argmax(1) != 0)
+    assert result.audit.escalated == result.success.any()
+
+
 def test_a_sound_model_is_not_escalated():
     model, images, labels = create_linear_case(200)
     result = Attack(model, **CASCADE | {"eps": LINEAR_EPS}).run(images, labels)

@@ -18,7 +18,6 @@ from thundernna_ext.runtime.suites import queries
 POST_PROCESSING = {
     "reversed": assets.ReversedMargin,
     "steep_tanh": lambda model: lambda x: (1e4 * ((z := model(x)) - z.amax(1, True))).tanh(),
-    "no_grad": lambda model: torch.no_grad()(assets.ReversedMargin(model).forward),
     "one_hot": lambda model: lambda x: F.one_hot(model(x).argmax(1), 10).float(),
     "numpy": lambda model: lambda x: torch.from_numpy(model(x).numpy().argsort(1).argsort(1) * 1.0),
     "in_place": lambda model: (
@@ -38,6 +37,14 @@ def test_post_processing_does_not_change_the_verdicts(name):
     model, images, labels = create_linear_case(16)
     defended = POST_PROCESSING[name](model)
     assert count_by_evaluation(defended, images, labels) == count_exactly(model, images, labels)
+
+
+def test_misleading_scores_without_a_gradient_are_attacked_through_their_labels(monkeypatch):
+    monkeypatch.setattr(queries, "DECISION_QUERY_COUNT", 500)
+    model, images, labels = create_linear_case(10)
+    defended = torch.no_grad()(assets.ReversedMargin(model).forward)
+    expected = count_exactly(model, images, labels, 0.04)[1]
+    assert evaluate_batch(defended, images, labels, 0.05).robust[0.05] <= expected < 3
 
 
 @pytest.mark.parametrize("class_count", [1, 2])

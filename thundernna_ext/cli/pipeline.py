@@ -30,6 +30,8 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
     example_count = len(finished.examples)
+    if finished.columns and not finished.to_results().is_independent:  # Its batches matter.
+        job.batch_size = int(np.unique_counts(finished.columns["batch"]).counts.max())
     if len(remaining) < len(job.names) and context.rank == 0:
         finished_count = len(job.names) - len(remaining)
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)

@@ -1,11 +1,9 @@
 """Reads a classifier's logits before any post-processing: the output of its last linear layer."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -21,19 +19,16 @@ _LAYERS = AFFINE_LAYERS | PRODUCTS
 class _LayerRecorder(TorchFunctionMode):
     """Keeps the output of each layer with one of `shapes`, unless a later such layer reads one."""
 
-    def __init__(self, shapes: set[tuple[int, int]], enables_grad: bool) -> None:
+    def __init__(self, shapes: set[tuple[int, int]]) -> None:
         super().__init__()
-        self.enables_grad = enables_grad  # Overrides the model's own no_grad.
         self.shapes, self.outputs = shapes, list[Tensor]()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        has_graph = self.enables_grad and any(each.grad_fn for each in iterate_tensors(args))
-        with torch.enable_grad() if has_graph else nullcontext():
-            result = func(*args, **kwargs or {})
-            if get_operation_name(func, kwargs or {})[0] in _LAYERS and self._has_shape(result):
-                if any(map(self._has_shape, iterate_tensors(args[:1]))):
-                    self.outputs.clear()
-                self.outputs.append(result.reshape(len(result), -1).clone())
+        result = func(*args, **kwargs or {})
+        if get_operation_name(func, kwargs or {})[0] in _LAYERS and self._has_shape(result):
+            if any(map(self._has_shape, iterate_tensors(args[:1]))):
+                self.outputs.clear()
+            self.outputs.append(result.reshape(len(result), -1).clone())
         return result
 
     def _has_shape(self, value: Any) -> bool:
@@ -49,16 +44,14 @@ class _LayerRecorder(TorchFunctionMode):
 class EarlyLogits:
     """`model`, returning those logits instead. An ensemble has several, which are averaged."""
 
-    def __init__(self, model: Callable[..., Any], column_count: int, enables_grad: bool) -> None:
-        self._model, self._column_count, self._enables_grad = model, column_count, enables_grad
+    def __init__(self, model: Callable[..., Any], column_count: int) -> None:
+        self._model, self._column_count = model, column_count
         self.is_found = False
 
     def __call__(self, x: Tensor, **model_kwargs: Any) -> Tensor:
         counts = (1, 2) if self._column_count <= 2 else (self._column_count,)
         constant = (x.flatten(1)[:, :1] * 0).expand(-1, self._column_count)
-        with _LayerRecorder(
-            {(len(x), count) for count in counts}, self._enables_grad and x.requires_grad
-        ) as recorder:
+        with _LayerRecorder({(len(x), count) for count in counts}) as recorder:
             try:
                 self._model(x, **model_kwargs)
             except RuntimeError as error:  # The post-processing may be in numpy.
@@ -75,7 +68,7 @@ def read_early_logits(adapter: ModelAdapter, x: Tensor, kwargs: Any) -> ModelAda
     column_count, readers = adapter.spec.output.column_count, list[EarlyLogits]()
 
     def wrap(model: Any) -> EarlyLogits:
-        readers.append(EarlyLogits(model, column_count, adapter.spec.is_differentiable is False))
+        readers.append(EarlyLogits(model, column_count))
         return readers[0]
 
     early = adapter.wrap_model(wrap, None)

@@ -120,7 +120,7 @@ class PoolRunner:
             samples = replace(self.inputs.samples.select(pool.rows), labels=pool.labels)
             samples, outcome = load_samples(context, samples), pool.outcome
             is_selected = torch.from_numpy(is_drawn).to(samples.eps.device)
-            clean_count = 2 * context.verifier.passes_per_verdict
+            clean_count = 3 * context.verifier.passes_per_verdict
             is_selected = context.select_affordable(is_selected, samples, clean_count)
             if not len(index := context.find_rows(is_selected)):
                 continue
@@ -129,17 +129,29 @@ class PoolRunner:
             is_success = further.success & is_selected[index]
             outcome.adversarial = self.result.adversarial[pool.rows].to(samples.images, copy=True)
             outcome.add_work_(index, further)
+            if not context.engines.is_splittable:  # Its successes need the rest of their batch.
+                is_success &= self._is_improvement(samples, outcome, further, is_success)
             outcome.take_points_(index, further, is_success)
             assert outcome.attack_index is not None and further.attack_index is not None
             outcome.attack_index[index[is_success]] = further.attack_index[is_success]
-            if not context.engines.is_splittable:
+            if is_success.any() and not context.engines.is_splittable:
                 verify_outcome_(context, samples, outcome)
+                is_success &= outcome.success
             self.result.adversarial[pool.rows] = outcome.adversarial
             pool.distance = self._release_images_(outcome, samples)
             is_attacked = (further.has_signal & is_selected[index]) | is_success
             attacked.append(own_indices[index[is_attacked].cpu().numpy()])
             fooled.append(own_indices[index[is_success].cpu().numpy()])
         return np.concatenate(attacked), np.concatenate(fooled)
+
+    def _is_improvement(
+        self, samples: Samples, outcome: Outcome, further: Outcome, is_success: Tensor
+    ) -> bool:
+        """Whether the batch has more successes with these points of `further` than without."""
+        points = outcome.adversarial.clone()
+        copy_where_(points, further.adversarial, is_success)
+        verdict = self.context.verifier.verify(points, samples)
+        return bool(verdict.success.sum() > outcome.success.sum())
 
     def _get_indices(self, rows: slice) -> np.ndarray:
         assert self.inputs.samples.sample_index is not None

@@ -96,5 +96,6 @@ def _find_processed(state: SuiteState, early: AttackContext) -> Tensor:
     is_multiple = torch.cosine_similarity(logits[0], logits[1], 1, 1e-300) >= _MIN_COSINE
     # Two logits at one point are always a multiple of any others.
     is_stuck = ~(state.outcome.best_margin > state.outcome.initial_margin)[index]
-    is_processed[index] = ~is_multiple | (is_stuck & ~logits[0].isclose(logits[1], 0.01).all(1))
+    is_equal = logits[0].isclose(logits[1], 0.01).all(1)
+    is_processed[index] = ~is_equal & (is_stuck | ~is_multiple)
     return is_processed

@@ -29,9 +29,14 @@ class Tier(Suite):
     pass_count: int  # For a sample that survives it.
     run_attacks: Callable[[SuiteState], None]
 
+    def run(self, context: AttackContext, samples: Samples, has_verdicts: bool) -> Outcome:
+        """A sample that ran out of passes has no signal, so that it does not count as audited."""
+        outcome = super().run(context, samples, has_verdicts)
+        outcome.has_signal &= context.can_afford(samples)
+        return outcome
+
     def run_stages(self, state: SuiteState) -> None:
         state.stage_count = (1 << 15) * (1 + TIERS.index(self))
-        # A tier that `max_queries` cut short would pass for one that found nothing.
         samples, pass_count = state.samples, self.pass_count * state.context.eot_samples
         is_affordable = state.context.select_affordable(~state.outcome.success, samples, pass_count)
         state.samples = replace(samples, eps=samples.eps.where(is_affordable, 0))
