@@ -53,7 +53,7 @@ ZOO = {
     "manifold_resnet18": Entry(
         assets.load_manifold_resnet18, _load_cifar10, 8 / 255, TUNING, count=40, chunk_size=40
     ),
-    "logit_squeezing": _describe_trained("logit_squeezing", 0.2, HELD_OUT),
+    "logit_squeezing": _describe_trained("logit_squeezing", 0.2, TUNING),
     "catastrophic_overfitting": _describe_trained("catastrophic_overfitting", 0.1, HELD_OUT),
     "steep_activations": _describe_trained("steep_activations", 0.1, HELD_OUT),
     "distillation": _describe_trained("distillation", 0.1, HELD_OUT),

@@ -103,6 +103,7 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     for stages in all_stages:
         stages.run_polish(_HYBRID_NAME, is_misled & first.has_signal, first.points)
         if not stages.steering.prefix:
+            stages.run_unpromising_targets(is_misled)
             stages.run_escalation(_MISLEADING_FACTOR, is_misled)
 
     def run_hybrid(condition: Tensor, query_count: int, is_warm: bool) -> None:

@@ -91,6 +91,14 @@ class GradientStages:
             is_promising = self._get_target_ratios()[:, rank] < _PROBE_RATIO
             self.attack("screen", is_promising, rank, "cosine_pgd", SCREEN_STEPS)
 
+    def run_unpromising_targets(self, condition: Tensor) -> None:
+        """The screen's ten steps where two did not get far, as they may not on a rough gradient."""
+        for rank in range(
+            _SCREEN_TARGET_COUNT, min(self.initial_gaps.shape[1], PROBE_TARGET_COUNT)
+        ):
+            is_skipped = self._get_target_ratios()[:, rank] >= _PROBE_RATIO
+            self.attack("screen", condition & is_skipped, rank, "cosine_pgd", SCREEN_STEPS)
+
     def rank_remaining_targets(self) -> None:
         """Replaces the less probable targets by the classes that are estimated to be nearest."""
         start = PROBABLE_TARGET_COUNT
