@@ -108,6 +108,16 @@ TABLES = {
         "Straight-through PGD": "straight_through_pgd.accuracy",
         "EOT-PGD": "eot_pgd.accuracy",
     },
+    "many_survivors": {
+        **define_speed_columns("pyautoattack", "AutoAttack"),
+        "Accuracy %, ours": "ours.accuracy",
+        "Passes per survivor, ours": "ours.passes_per_survivor",
+    },
+    "label_only_distances": {
+        **define_pair_columns("median", "Median", "hop_skip_jump", "HopSkipJump"),
+        **define_pair_columns("queries", "Queries", "hop_skip_jump", "HopSkipJump"),
+        **define_speed_columns("hop_skip_jump", "HopSkipJump"),
+    },
     "zoo": ZOO,
     "zoo_total": define_pair_columns("survivors", "Survivors", "pyautoattack", "AutoAttack"),
     "zoo_published_defense": ZOO,

@@ -97,6 +97,17 @@ def test_full_suite(data_dir, device, scale_count, record, name):
     compare_with_autoattack(name, count, device, record, points=0.5, method="autoattack")
 
 
+def test_many_survivors(data_dir, device, scale_count, record):
+    """With 500 survivors every tier of the audit runs. The peer's time on a fifth is scaled up."""
+    pytest.importorskip("pyautoattack")
+    case, part_count = CASES["cifar_linf"], scale_count(CASES["cifar_linf"].count // 5)
+    ours = run_evaluation(load_case(case, 5 * part_count, device), case.eps, device)
+    peer = {"seconds": 5 * run_autoattack(case, part_count, device)["seconds"]}
+    description = {"network": case.network, "samples": 5 * part_count, "eps": case.eps}
+    record(description, {"ours": ours, "pyautoattack": peer})
+    assert ours["passes_per_survivor"] <= 400 or 5 * part_count < case.count
+
+
 def test_without_peer(load_trained, device, record):
     """The robust ResNet-18 on 200 images, on which the peer takes hours without a GPU."""
     workload = load_trained("robust_preact18", 200)

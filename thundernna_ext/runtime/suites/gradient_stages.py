@@ -93,6 +93,7 @@ class GradientStages:
 
     def run_unpromising_targets(self, condition: Tensor) -> None:
         """The screen's ten steps where two did not get far, as they may not on a rough gradient."""
+        condition = condition & (self.get_ratio() < _PROBE_RATIO)
         for rank in range(
             _SCREEN_TARGET_COUNT, min(self.initial_gaps.shape[1], PROBE_TARGET_COUNT)
         ):
