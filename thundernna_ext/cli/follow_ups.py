@@ -66,7 +66,7 @@ class RecordedSurvivors:
     def _list_batches(self, indices: np.ndarray) -> list[Sequence[int]]:
         """This rank's share. A model that mixes samples sees each in its original batch."""
         context, columns = self.checkpoint.directory.context, self.records.columns
-        if not len(indices) or np.array_equal(columns["batch"], columns["index"]):
+        if not len(indices) or self.records.is_independent:
             return split_shard(self.job, context, indices)
         batches = np.unique(self.records.select(indices).columns["batch"])
         shard = batches[context.rank :: context.world_size]

@@ -30,7 +30,7 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
     example_count = len(finished.examples)
-    if finished.columns and not finished.to_results().is_independent:  # Its batches matter.
+    if not finished.is_independent:  # Its batches matter.
         job.batch_size = int(np.unique_counts(finished.columns["batch"]).counts.max())
     if len(remaining) < len(job.names) and context.rank == 0:
         finished_count = len(job.names) - len(remaining)

@@ -1,5 +1,5 @@
 """Audits the cascade's shortcut: some survivors get the work that it denied them, and if any of
-them falls, all do. The choice depends on the seed and the data set's indices alone."""
+them is fooled, all do. The choice depends on the seed and the data set's indices alone."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -69,7 +69,7 @@ class FollowUp(NamedTuple):
 
     key: str  # Unique in a run, and the same when it resumes.
     strategy: Strategy
-    # For the smaller budgets of a sample that falls. None: the attack changes no verdict.
+    # For the smaller budgets of a fooled sample. None: the attack changes no verdict.
     continuation: Strategy | None
 
 
@@ -90,13 +90,13 @@ def draw_survivors(survivors: np.ndarray, seed: int, count: int = SAMPLE_COUNT) 
 
 def run_audit(survivors: Survivors, options: AttackOptions, seed: int) -> Audit:
     """Further restarts follow the audit, so that they cannot change what it finds."""
-    rounds, audited, escalated_tiers, is_alert = [], set[int](), list[Tier](), True
+    rounds, audited, escalated_tiers, uses_full_draw = [], set[int](), list[Tier](), True
     survivor_count = len(survivors.list_survivors()[0])
     for tier in TIERS:
         indices, budgets = survivors.list_survivors()
         count = min(len(indices) * _PASSES_PER_SURVIVOR // tier.pass_count, SAMPLE_COUNT)
         drawn = draw_survivors(indices, seed, count)
-        if is_alert:  # The shortcut may fail at one budget only.
+        if uses_full_draw:  # The shortcut may fail at one budget only.
             groups = (indices[budgets == budget] for budget in np.unique(budgets))
             drawn = np.concatenate([drawn[:0], *(draw_survivors(each, seed) for each in groups)])
         if not len(drawn):
@@ -105,8 +105,8 @@ def run_audit(survivors: Survivors, options: AttackOptions, seed: int) -> Audit:
         attacked, fooled = survivors.attack(FollowUp(tier.key, tier, continuation), drawn)
         if not len(attacked):  # The tier does not suit the model, or `max_queries`.
             continue
-        is_alert, rest = len(fooled) > 0, (indices[:0], indices[:0])
-        if is_alert:
+        uses_full_draw, rest = len(fooled) > 0, (indices[:0], indices[:0])
+        if uses_full_draw:
             escalated_tiers.append(tier)
             follow_up = FollowUp(f"{tier.key}-all", tier, continuation)
             rest = survivors.attack(follow_up, np.setdiff1d(indices, drawn))

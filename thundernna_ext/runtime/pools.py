@@ -186,9 +186,8 @@ class PoolRunner:
             and not context.engines.is_splittable
             and strategy.has_survivor_stages(context.options)
         ):
-            verify_outcome_(
-                context, samples, outcome
-            )  # Points of different runs now share a batch.
+            # Points of different runs now share a batch.
+            verify_outcome_(context, samples, outcome)
         if inputs.has_zero_eps:  # A value may lie a rounding error outside the bounds.
             copy_where_(outcome.adversarial, samples.images, samples.eps == 0)
             outcome.has_signal |= samples.eps == 0

@@ -167,8 +167,8 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             f"{older_runs[0].path} records no checksum of the images' contents, so the images "
             "are matched by name and label only."
         )
-    weaker, stronger = sorted((before, after), key=_count_cascade_marks)
-    if before.method == "cascade" and _count_cascade_marks(weaker) < _count_cascade_marks(stronger):
+    weaker, stronger = sorted((before, after), key=_get_cascade_version)
+    if before.method == "cascade" and _get_cascade_version(weaker) < _get_cascade_version(stronger):
         notes.append(
             f"{weaker.path} was measured with an earlier, weaker cascade, which can "
             "overstate its accuracy."
@@ -180,6 +180,6 @@ def list_caveats(before: Run, after: Run) -> list[str]:
     return notes
 
 
-def _count_cascade_marks(run: Run) -> int:
+def _get_cascade_version(run: Run) -> int:
     """Each release that strengthened the cascade also added one of these keys."""
     return len({"images_checksum", "audit"} & run.summary.keys())

@@ -53,12 +53,17 @@ class Records:
         skipped = {int(index): reason for index, reason in value["skipped"].items()}
         return cls(columns, skipped, value["examples"], value["notes"], value["seconds"])
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether no image has to share its batch with another."""
+        return not self.columns or np.array_equal(self.columns["batch"], self.columns["index"])
+
     def to_results(self, adversarial: torch.Tensor | None = None) -> SampleResults:
         """The inverse of `from_results`, for one series."""
         tensors = (torch.tensor(self.columns[name]) for name in _TENSOR_COLUMNS)
         fields: dict[str, Any] = dict(zip(_TENSOR_COLUMNS.values(), tensors, strict=True))
         attacks = [attack or None for attack in self.columns["fooled_by"]]
-        fields["is_independent"] = np.array_equal(self.columns["batch"], self.columns["index"])
+        fields["is_independent"] = self.is_independent
         return SampleResults(**fields, attacks=attacks, adversarial=adversarial)
 
     def select(self, indices: np.ndarray) -> Records:

@@ -99,12 +99,12 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
         run_decision(state, None, queries.FULL_QUERY_COUNT)
         return
     first = run_square(state, None, _FIRST_QUERY_COUNT)
-    is_misled = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
+    has_unreliable_gradient = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
     for stages in all_stages:
-        stages.run_polish(_HYBRID_NAME, is_misled & first.has_signal, first.points)
+        stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, first.points)
         if not stages.steering.prefix:
-            stages.run_unpromising_targets(is_misled)
-            stages.run_escalation(_MISLEADING_FACTOR, is_misled)
+            stages.run_unpromising_targets(has_unreliable_gradient)
+            stages.run_escalation(_MISLEADING_FACTOR, has_unreliable_gradient)
 
     def run_hybrid(condition: Tensor, query_count: int, is_warm: bool) -> None:
         points = run_square(state, condition, query_count, is_warm).points
@@ -119,4 +119,4 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
         run_decision(state, ~has_gradient & ~is_flat, queries.DECISION_QUERY_COUNT)
     for query_count, is_warm, threshold in _QUERY_STAGES:
         is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
-        run_hybrid(is_misled & is_eligible, query_count, is_warm)
+        run_hybrid(has_unreliable_gradient & is_eligible, query_count, is_warm)

@@ -41,14 +41,14 @@ def iterate_steerings(state: SuiteState) -> Iterator[Steering]:
         yield surrogates.pop()
     if spec.is_differentiable is not False:
         yield Steering("", context, is_any)
-    is_transparent = not state.context.spec.is_label_only
-    if (spec.obstacles or spec.has_missing_gradient) and is_transparent:
+    has_scores = not spec.is_label_only
+    if (spec.obstacles or spec.has_missing_gradient) and has_scores:
         adapter = _probe(state, _read_straight_through, context)
         if adapter is not None:
             innermost = context.steer_with(adapter, False)
             context.notes[_STRAIGHT_THROUGH_NOTE] = None
             yield Steering(STRAIGHT_THROUGH, innermost, is_any)
-    if state.verifier.objective.is_classifier and is_transparent:
+    if state.verifier.objective.is_classifier and has_scores:
         adapter = _probe(state, read_early_logits, innermost)
         if adapter is not None:
             early = context.steer_with(adapter, True)
@@ -95,7 +95,7 @@ def _find_processed(state: SuiteState, early: AttackContext) -> Tensor:
     logits = (logits - logits.mean(3, keepdim=True)).flatten(2)
     is_multiple = torch.cosine_similarity(logits[0], logits[1], 1, 1e-300) >= _MIN_COSINE
     # Two logits at one point are always a multiple of any others.
-    is_stuck = ~(state.outcome.best_margin > state.outcome.initial_margin)[index]
+    has_no_progress = ~(state.outcome.best_margin > state.outcome.initial_margin)[index]
     is_equal = logits[0].isclose(logits[1], 0.01).all(1)
-    is_processed[index] = ~is_equal & (is_stuck | ~is_multiple)
+    is_processed[index] = ~is_equal & (has_no_progress | ~is_multiple)
     return is_processed
