@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thundernna_ext._native import LOSSES, NORMS
-from thundernna_ext.ops import progress, random, score, update
+from thundernna_ext.ops import decision, progress, random, score, update
 
 DTYPES = st.sampled_from([torch.float32, torch.float64])
 SEEDS = st.integers(0, 999)
@@ -85,18 +85,20 @@ def test_score_has_a_usable_gradient_with_ruled_out_classes(device, loss, mask_v
         assert (actual[2][counts < 2].abs().amax(1) > 0.1).all()
 
 
-def create_progress_arguments(count, early_stop, ranks_by_loss):
+def create_progress_arguments(count, early_stop, ranks_by_loss, has_infeasible=True):
     loss, margin, *bests = torch.randn(6, count, dtype=torch.float64)
     margin[::5] = math.nan
     iteration = torch.randint(4, (count,))
-    return [loss, margin, iteration, *draw_flags(6, count), *bests, 3, 4, early_stop, ranks_by_loss]
+    is_feasible, *flags = draw_flags(7, count)
+    scores = [loss, margin, is_feasible if has_infeasible else None]
+    return [*scores, iteration, *flags, *bests, 3, 4, early_stop, ranks_by_loss]
 
 
 @settings(max_examples=20)
-@given(st.sampled_from([1, 50, 2500]), st.booleans(), st.booleans(), SEEDS)
-def test_track_progress(device, count, early_stop, ranks_by_loss, seed):
+@given(st.sampled_from([1, 50, 2500]), st.booleans(), st.booleans(), st.booleans(), SEEDS)
+def test_track_progress(device, count, early_stop, ranks_by_loss, has_infeasible, seed):
     torch.manual_seed(seed)
-    arguments = create_progress_arguments(count, early_stop, ranks_by_loss)
+    arguments = create_progress_arguments(count, early_stop, ranks_by_loss, has_infeasible)
     assert_same_mutation(
         progress.track_progress_, progress.track_progress_eagerly_, arguments, device
     )
@@ -128,6 +130,54 @@ def test_schedule_apgd(device, count, seed):
         create_apgd_arguments(count),
         device,
     )
+
+
+def create_search_scalars(count):
+    amplitude, best_distance, factor, best_amplitude, gain = torch.rand(5, count).double()
+    age, streak = torch.randint(3, (count,)) * 7.0, torch.randint(-11, 9, (count,)).double()
+    limits = amplitude / 9, amplitude * (1 + torch.rand(count) / 3)
+    scalars = amplitude, *limits, best_distance, factor, best_amplitude, age.double(), streak, gain
+    return torch.stack(decision.SearchScalars(*scalars), 1)
+
+
+def create_search_arguments(size, is_saturated, dtype, count=60):
+    directions, scalars = torch.randn(3, count, size, dtype=dtype), create_search_scalars(count)
+    iteration = torch.tensor([1, 2, 149, 150, 449, 450, 1050, 1999])[torch.randint(8, (count,))]
+    counters = [torch.rand(count).double(), iteration, torch.randint(-(2**62), 2**62, (count,))]
+    sequences = torch.randn(3, decision.OFFSET_COUNT + size, dtype=dtype)
+    return [*directions, scalars, *draw_flags(3, count), *counters, sequences, 2000, is_saturated]
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([2, 37, 3072]), st.booleans(), DTYPES, SEEDS)
+def test_adapt_search(device, size, is_saturated, dtype, seed):
+    torch.manual_seed(seed)
+    arguments = create_search_arguments(size, is_saturated, dtype)
+    operators = decision.adapt_search_, decision.adapt_search_eagerly_
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-11
+    assert_same_mutation(*operators, arguments, device, rtol=tolerance, atol=tolerance)
+
+
+def create_query_arguments(size, has_mask, dither, is_saturated, dtype):
+    x, origin, delta = *torch.rand(2, 6, size, dtype=dtype), torch.randn(6, size, dtype=dtype)
+    tensors = [
+        x,
+        torch.rand(6).double(),
+        delta,
+        origin,
+        create_search_scalars(6),
+        *draw_flags(1, 6),
+    ]
+    mask = torch.rand(6, size) < 0.7 if has_mask else None
+    return [*tensors, origin.amin(0), origin.amax(0), mask, dither, is_saturated]
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([1, 37, 3072]), st.booleans(), st.booleans(), st.booleans(), DTYPES, SEEDS)
+def test_write_query(device, size, has_mask, is_dithered, is_saturated, dtype, seed):
+    torch.manual_seed(seed)
+    arguments = create_query_arguments(size, has_mask, is_dithered / 255, is_saturated, dtype)
+    assert_same_mutation(decision.write_query_, decision.write_query_eagerly_, arguments, device)
 
 
 def create_update_arguments(size, norm, has_momentum, is_reciprocal, dtype):
@@ -189,8 +239,10 @@ def test_random_uniform(device, keys, size):
         (progress.schedule_apgd_, lambda: create_apgd_arguments(4)),
         (update.update_, lambda: create_update_arguments(5, "linf", True, False, torch.float32)),
         (random.random_uniform, lambda: [torch.arange(3), 4]),
+        (decision.adapt_search_, lambda: create_search_arguments(5, False, torch.float32, 4)),
+        (decision.write_query_, lambda: create_query_arguments(5, True, 0.0, True, torch.float32)),
     ],
-    ids=["score", "track_progress", "schedule_apgd", "update", "random_uniform"],
+    ids=lambda value: getattr(value, "__name__", "").removesuffix(".default").strip("<>"),
 )
 def test_opcheck(device, operator, create_arguments):
     torch.manual_seed(0)

@@ -17,6 +17,7 @@ from thundernna_ext.runtime import call, kernel_check
 torch.manual_seed(0)
 images = torch.rand(4, 3, 10, 10)
 cases = [(norm, method) for norm in ("linf", "l2", "l1") for method in ("apgd", "square", "fab")]
+cases += [("linf", "decision"), ("l2", "decision")]
 
 def run_all():
     model = kernel_check._run_toy_model
@@ -49,9 +50,12 @@ def test_correct_kernels_pass(device, norm, monkeypatch):
     monkeypatch.setattr(kernel_check, "use_eager_kernels", fallbacks.append)
     indexed_device = torch.empty(0, device=device).device
     kernel_check.check_kernels(
-        indexed_device, norm, ("apgd", "square", "fab"), partial(call._run_smoke_test, norm)
+        indexed_device,
+        norm,
+        ("apgd", "square", "fab", "decision"),
+        partial(call._run_smoke_test, norm),
     )
-    assert not fallbacks and len(kernel_check._checked) == 3
+    assert not fallbacks and len(kernel_check._checked) == (3 if norm == "l1" else 4)
 
 
 def test_wrong_kernels_fall_back_once(monkeypatch):

@@ -63,6 +63,8 @@ class InputCodec:
         self.threat_model = options.threat_model_type(
             *self._create_flat_bounds(is_uniform), self.bounds if is_uniform else None
         )
+        is_elementwise = self.threat_model.is_elementwise
+        self.has_whole_levels = self.is_uint8 and is_elementwise and self.scale is None
 
     def align_features(self, name: str, values: Tensor | float) -> Tensor:
         """`values` in float64 on the device, with as many dimensions as one sample."""
@@ -105,9 +107,7 @@ class InputCodec:
 
     def round_budget(self, eps: Any) -> Any:
         """uint8 values move by whole levels, so an L-infinity budget loses its fraction of one."""
-        if self.is_uint8 and self.threat_model.is_elementwise and self.scale is None:
-            return (eps * 255 + LEVEL_TOLERANCE) // 1 / 255
-        return eps
+        return (eps * 255 + LEVEL_TOLERANCE) // 1 / 255 if self.has_whole_levels else eps
 
     def decode(self, images: Tensor) -> Tensor:
         if self.is_identity:

@@ -75,7 +75,7 @@ class ApgdL1(ExteriorPointMethod):
         multiple, *flags = self.schedule[state.iteration.clamp_max(self.steps)].unbind(1)
         evaluation = self.evaluate_within(state, oracle, state.eps * multiple, with_gradient=True)
         assert evaluation.grad is not None
-        self.track_feasible_(state, oracle, evaluation, multiple == 1)
+        self.track_(state, oracle, evaluation, multiple == 1)
         is_first, is_checkpoint, is_last = (state.is_moving & flag.bool() for flag in flags)
         self._adapt_(state, evaluation.loss, own.max_step_size * multiple, is_first, is_checkpoint)
         threat_model.update_(state, evaluation.grad, momentum=own.peak)

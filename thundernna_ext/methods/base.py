@@ -81,10 +81,17 @@ class Method(ABC):
         self.track_(state, oracle, oracle.evaluate(state, with_gradient=False))
         threat_model.update_(state)
 
-    def track_(self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation) -> None:
-        """Counts the iteration, flags improved points, and deactivates finished slots."""
+    def track_(
+        self,
+        state: BatchState,
+        oracle: LossOracle,
+        evaluation: LossEvaluation,
+        is_feasible: Tensor | None = None,
+    ) -> None:
+        """Counts the iteration, flags improved points, and deactivates finished slots. Points
+        without `is_feasible` cannot be best points or candidates."""
         track_progress_(
-            *(evaluation.loss, evaluation.margin, state.iteration, state.active_mask),
+            *(evaluation.loss, evaluation.margin, is_feasible, state.iteration, state.active_mask),
             *(state.is_candidate, state.is_improved, state.is_moving, state.has_nonfinite_output),
             None if self.gradient_passes_per_step else state.has_signal,
             *(state.best_rank, state.best_margin, state.best_loss, state.initial_margin),

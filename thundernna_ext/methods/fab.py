@@ -79,6 +79,6 @@ class Fab(ExteriorPointMethod):
         distance = threat_model.compute_distance((state.x.double() - state.origin).flatten(1))
         radius = distance.maximum(state.eps)
         evaluation = self.evaluate_within(state, oracle, radius, with_gradient=False)
-        self.track_feasible_(state, oracle, evaluation, distance <= state.eps)
+        self.track_(state, oracle, evaluation, distance <= state.eps)
         torch.gt(evaluation.margin, 0, out=state.method_state)
         threat_model.update_(state)

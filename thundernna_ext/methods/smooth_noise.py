@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..ops.decision import OFFSET_COUNT
 from ..ops.random import random_uniform
 from .square import get_image_shape
 
-OFFSET_COUNT = 2**17
 MAX_AREA = 64 * 64  # A larger channel is searched on a grid of about this area, and upsampled.
-# Level k passes about FIRST_BANDWIDTH * 2**k frequencies of a channel. It starts after
-# LEVEL_QUERIES * (2**k - 1) queries.
-FIRST_BANDWIDTH, LEVEL_QUERIES = 24, 150
+# Level k passes about FIRST_BANDWIDTH * 2**k frequencies of a channel.
+FIRST_BANDWIDTH = 24
 # No level passes less than this fraction of a channel's frequencies. At 224x224, a ResNet-18's
 # gradient is weak below it, and it gives distances several times smaller than level 0 would.
 MIN_BANDWIDTH_FRACTION = 3 / 128
@@ -28,8 +27,8 @@ COLOR_FIELD_COUNT = 4
 
 
 class SmoothNoise:
-    """Draws flat rows of `size` elements with a variance of 1. A feature vector has no neighboring
-    elements, so its noise is white."""
+    """A window of `size` elements of one of `sequences` has a variance of 1. A feature vector has
+    no neighboring elements, so its noise is white."""
 
     def __init__(self, sample_shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         self.sample_shape, self.image_shape = sample_shape, get_image_shape(sample_shape)
@@ -37,24 +36,14 @@ class SmoothNoise:
         self.grid_shape = _reduce_shape(*self.image_shape) if is_image else self.image_shape
         self.size = math.prod(self.grid_shape)
         min_bandwidth = min(MIN_BANDWIDTH_FRACTION * math.prod(self.image_shape[1:]), MAX_AREA / 2)
-        sequences = _create_sequences(self.grid_shape, is_image, min_bandwidth, dtype, device)
-        self.windows = sequences.flatten().unfold(0, self.size, 1)
-        self.level_stride = sequences.shape[1]
-        self.level_starts = LEVEL_QUERIES * (2 ** torch.arange(len(sequences), device=device) - 1)
-
-    def draw(self, random_key: Tensor, query_count: Tensor) -> Tensor:
-        """A new [N, size] tensor, which depends only on each row's key and count."""
-        uniform = random_uniform(random_key + (query_count << 32), 1)[:, 0]
-        offset = (uniform.abs() * (OFFSET_COUNT - 1)).long()
-        level = torch.bucketize(query_count, self.level_starts[1:], right=True)
-        return self.windows.index_select(0, offset.add_(level, alpha=self.level_stride))
+        self.sequences = _create_sequences(self.grid_shape, is_image, min_bandwidth, dtype, device)
 
     def upsample(self, rows: Tensor) -> Tensor:
         """[N, size] in the shape of the samples. The result may be a view of `rows`."""
         if self.grid_shape != self.image_shape:
             grids = rows.view(-1, *self.grid_shape)
             rows = functional.interpolate(grids, self.image_shape[1:], mode="bilinear")
-        return rows.reshape(-1, *self.sample_shape)
+        return rows.reshape(-1, *self.sample_shape).contiguous()
 
 
 def _reduce_shape(channels: int, height: int, width: int) -> tuple[int, int, int]:
@@ -89,4 +78,4 @@ def _create_sequences(
         bandwidths = FIRST_BANDWIDTH * 2 ** torch.arange(level_count, device="cpu")[:, None]
         gains = (1 + (rank * area / bandwidths.double().clamp_min(min_bandwidth)) ** 4).rsqrt()
         sequences = torch.fft.irfft(torch.fft.rfft(sequences) * gains, length)
-    return (sequences / sequences.std(1, keepdim=True)).to(device, dtype)
+    return (sequences / sequences.std(1, keepdim=True)).to(device, dtype).contiguous()

@@ -10,6 +10,7 @@ from .broadcast import copy_where_
 def track_progress_eagerly_(
     loss: Tensor,
     margin: Tensor,
+    is_feasible: Tensor | None,
     iteration: Tensor,
     is_active: Tensor,
     is_candidate: Tensor,
@@ -33,13 +34,15 @@ def track_progress_eagerly_(
     has_nonfinite_output |= is_active & ~is_valid
     if has_signal is not None:
         has_signal |= is_valid & (margin != initial_margin)
+    if is_feasible is not None:
+        loss, margin = loss.where(is_feasible, -torch.inf), margin.where(is_feasible, -torch.inf)
     rank = loss.asinh() + 2000 * (margin > 0) if ranks_by_loss else margin
     copy_where_(is_candidate, (margin >= 0) & early_stop, is_active)
     is_best = is_valid & (is_candidate | (rank >= best_rank))
     copy_where_(best_rank, rank, is_best)
     copy_where_(best_margin, margin, is_best)
     copy_where_(best_loss, loss, is_active & (loss > best_loss))
-    is_improved.copy_(is_best | is_first)
+    is_improved.copy_((is_best | is_first) & (True if is_feasible is None else is_feasible))
     is_moving.copy_(is_active & (iteration < steps))
     iteration += is_active
     is_active &= ~is_candidate & (iteration < evaluation_count)

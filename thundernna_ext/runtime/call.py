@@ -17,7 +17,7 @@ from ..core.state import Samples
 from ..engines.cache import ModelCacheEntry
 from ..engines.selection import EngineSelector
 from ..models import ModelAdapter, ModelSession
-from .context import AttackContext
+from .context import AttackContext, select_eot_samples
 from .cuda_graphs import GraphSession
 from .diagnosis import warn_caller
 from .inputs import BatchArguments, ValidatedInputs, validate_inputs
@@ -26,7 +26,7 @@ from .pools import CallResult, PoolRunner
 from .probing import MAX_SAMPLE_COUNT, is_brief, probe_spec, reuse_spec, validate_output_item
 from .queries import MIN_FAST_ENGINE_BUDGET, QueryBudget, limit_session
 from .strategies import Strategy, get_strategy
-from .surrogate import DEFAULT_EOT_SAMPLES, open_surrogate
+from .surrogate import open_surrogate
 from .verification import Verifier
 
 
@@ -83,7 +83,7 @@ def open_context(
         seed = options.seed
         if seed is None:
             seed = int(torch.randint(2**62, ())) if strategy.is_random(options) else 0
-        eot_samples = options.eot_samples or (DEFAULT_EOT_SAMPLES if verifier.is_randomized else 1)
+        eot_samples = select_eot_samples(options, verifier.is_randomized)
         context = AttackContext(
             options, codec, engines, verifier, GraphSession(engines), seed, eot_samples
         )
@@ -192,6 +192,7 @@ def compute_clean_output(
 
 def _run_smoke_test(norm: str, model: Callable[..., Any], images: Tensor, method: str) -> Tensor:
     eps = AttackOptions(norm=norm).threat_model_type.smoke_test_eps
+    eps *= 30 if method == "decision" else 1  # It returns only a success, here of random noise.
     settings = {"steps": 4, "seed": 0, "engine": "eager", "output": "logits"}
     options = AttackOptions.parse({"eps": eps, "norm": norm, "method": method, **settings})
     options = get_strategy(options).resolve_options(options)

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,14 @@ from ..core.state import Samples
 from ..engines.selection import EngineSelector
 from ..models import ModelAdapter, ModelSpec
 from .cuda_graphs import GraphSession
+from .outcome import Outcome
 from .verification import Verifier
+
+_DEFAULT_EOT_SAMPLES = 20
+
+
+def select_eot_samples(options: AttackOptions, is_randomized: bool) -> int:
+    return options.eot_samples or (_DEFAULT_EOT_SAMPLES if is_randomized else 1)
 
 
 @dataclass
@@ -68,6 +75,12 @@ class AttackContext:
             queries = verifier.queries if self.runs_model else None
             verifier = Verifier(self.engines, verifier.objective, {}, queries)
         return verifier.compute_reference_output(images, samples)
+
+    def verify_outcome_(
+        self, samples: Samples, outcome: Outcome, output: Any = None, quorum: float = 0.5
+    ) -> None:
+        outcome.verdict = self.verifier.verify(outcome.adversarial, samples, output, quorum)
+        outcome.forward_passes = outcome.forward_passes + self.verifier.passes_per_verdict
 
     def can_afford(self, samples: Samples, pass_count: int = 0) -> Tensor:
         """Whether `max_queries` leaves each sample `pass_count` and one step of any method."""

@@ -14,7 +14,6 @@ from .context import AttackContext
 from .diagnosis import Diagnosis
 from .inputs import ValidatedInputs
 from .outcome import Outcome
-from .single_method import verify_outcome_
 from .strategy import Strategy
 
 # When samples finish at different times, this many input elements wait behind the slots.
@@ -135,7 +134,7 @@ class PoolRunner:
             assert outcome.attack_index is not None and further.attack_index is not None
             outcome.attack_index[index[is_success]] = further.attack_index[is_success]
             if is_success.any() and not context.engines.is_splittable:
-                verify_outcome_(context, samples, outcome)
+                context.verify_outcome_(samples, outcome)
                 is_success &= outcome.success
             self.result.adversarial[pool.rows] = outcome.adversarial
             pool.distance = self._release_images_(outcome, samples)
@@ -187,7 +186,7 @@ class PoolRunner:
             and strategy.has_survivor_stages(context.options)
         ):
             # Points of different runs now share a batch.
-            verify_outcome_(context, samples, outcome)
+            context.verify_outcome_(samples, outcome)
         if inputs.has_zero_eps:  # A value may lie a rounding error outside the bounds.
             copy_where_(outcome.adversarial, samples.images, samples.eps == 0)
             outcome.has_signal |= samples.eps == 0

@@ -14,11 +14,6 @@ from .stage import Stage
 from .strategy import Strategy
 
 
-def verify_outcome_(context: AttackContext, samples: Samples, outcome: Outcome) -> None:
-    outcome.verdict = context.verifier.verify(outcome.adversarial, samples)
-    outcome.forward_passes = outcome.forward_passes + context.verifier.passes_per_verdict
-
-
 class MethodStrategy(Strategy):
     adapts_to_defenses = False
 
@@ -52,7 +47,8 @@ class MethodStrategy(Strategy):
         return steps * options.restarts * (options.eot_samples or 1)
 
     def get_method_names(self, options: AttackOptions) -> tuple[str, ...]:
-        return (options.method if options.method in ("square", "fab") else "apgd",)
+        has_own_kernels = options.method in super().get_method_names(options)
+        return (options.method if has_own_kernels else "apgd",)
 
     def is_random(self, options: AttackOptions) -> bool:
         return bool(options.random_start) or self.method.uses_random_key

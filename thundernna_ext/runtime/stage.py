@@ -65,8 +65,7 @@ class Stage:
         if needs_margin and not (verifier.is_randomized or self.context.has_own_scores):
             output = verifier.compute_reference_output(outcome.adversarial, samples)
             outcome.best_margin = verifier.objective.compute_margin(output, samples.labels).double()
-        outcome.verdict = verifier.verify(outcome.adversarial, samples, output, quorum)
-        outcome.forward_passes = outcome.forward_passes + verifier.passes_per_verdict
+        self.context.verify_outcome_(samples, outcome, output, quorum)
 
     def _find_unsound(self, outcome: Outcome) -> Tensor | None:
         """The samples for which a fast engine overflowed or found no gradient, if there are any.

@@ -30,7 +30,7 @@ class Strategy(ABC):
 
     def get_method_names(self, options: AttackOptions) -> tuple[str, ...]:
         """Methods that, between them, launch every kernel that the strategy launches."""
-        return "apgd", "square", "fab"
+        return "apgd", "square", "fab", "decision"
 
     def is_random(self, options: AttackOptions) -> bool:
         return True

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from ..engines.selection import EngineSelector
 from ..models import ModelAdapter, ModelSession
-from .context import AttackContext
+from .context import AttackContext, select_eot_samples
 from .cuda_graphs import GraphSession
 from .probing import MAX_SAMPLE_COUNT, probe_spec
-
-DEFAULT_EOT_SAMPLES = 20
 
 
 def open_surrogate(context: AttackContext, stack: ExitStack, is_training: bool) -> AttackContext:
@@ -33,7 +31,7 @@ def open_surrogate(context: AttackContext, stack: ExitStack, is_training: bool) 
     engines.is_splittable &= context.engines.is_splittable
     engines.warnings, graphs = context.engines.warnings, GraphSession(engines)
     stack.callback(graphs.close)
-    eot_samples = options.eot_samples or (DEFAULT_EOT_SAMPLES if adapter.spec.is_randomized else 1)
+    eot_samples = select_eot_samples(options, adapter.spec.is_randomized)
     return replace(
         context, engines=engines, graphs=graphs, eot_samples=eot_samples, has_own_scores=True
     )

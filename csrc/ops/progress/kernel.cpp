@@ -26,7 +26,8 @@ void launch_samples(const Tensor& like, int64_t count, const Kernel& kernel) {
 }
 
 struct ProgressKernel {
-  const double *loss, *margin;
+  const double *losses, *margins;
+  const bool* is_feasible;  // Null if every point is. Others cannot be best points or candidates.
   int64_t* iteration;
   bool *is_active, *is_candidate, *is_improved, *is_moving, *has_nonfinite_output, *has_signal;
   double *best_rank, *best_margin, *best_loss, *initial_margin;
@@ -39,40 +40,42 @@ struct ProgressKernel {
     const int64_t step = iteration[i]++;
     if (step == 0) {
       best_rank[i] = best_margin[i] = best_loss[i] = -INFINITY;
-      initial_margin[i] = margin[i];
+      initial_margin[i] = margins[i];
     }
-    const bool is_valid = margin[i] == margin[i];
+    const bool is_valid = margins[i] == margins[i], is_ranked = !is_feasible || is_feasible[i];
     has_nonfinite_output[i] |= !is_valid;
-    if (has_signal) has_signal[i] |= is_valid && margin[i] != initial_margin[i];
+    if (has_signal) has_signal[i] |= is_valid && margins[i] != initial_margin[i];
+    const double loss = is_ranked ? losses[i] : -INFINITY;
+    const double margin = is_ranked ? margins[i] : -INFINITY;
     // asinh keeps any finite loss within 711 of zero, so a success outranks every failure.
-    const double rank = ranks_by_loss ? asinh(loss[i]) + 2000 * (margin[i] > 0) : margin[i];
-    is_candidate[i] = early_stop && margin[i] >= 0;
+    const double rank = ranks_by_loss ? asinh(loss) + 2000 * (margin > 0) : margin;
+    is_candidate[i] = early_stop && margin >= 0;
     const bool is_best = is_valid && (is_candidate[i] || rank >= best_rank[i]);
-    if (is_best) best_rank[i] = rank, best_margin[i] = margin[i];
-    if (loss[i] > best_loss[i]) best_loss[i] = loss[i];
-    is_improved[i] = is_best || step == 0;
+    if (is_best) best_rank[i] = rank, best_margin[i] = margin;
+    if (loss > best_loss[i]) best_loss[i] = loss;
+    is_improved[i] = is_ranked && (is_best || step == 0);
     is_moving[i] = step < steps;
     is_active[i] = !is_candidate[i] && step + 1 < evaluation_count;
   }
 };
 
-void track_progress(const Tensor& loss, const Tensor& margin, const Tensor& iteration,
-                    const Tensor& is_active, const Tensor& is_candidate, const Tensor& is_improved,
-                    const Tensor& is_moving, const Tensor& has_nonfinite_output,
-                    const OptionalTensor& has_signal, const Tensor& best_rank,
-                    const Tensor& best_margin, const Tensor& best_loss,
+void track_progress(const Tensor& loss, const Tensor& margin, const OptionalTensor& is_feasible,
+                    const Tensor& iteration, const Tensor& is_active, const Tensor& is_candidate,
+                    const Tensor& is_improved, const Tensor& is_moving,
+                    const Tensor& has_nonfinite_output, const OptionalTensor& has_signal,
+                    const Tensor& best_rank, const Tensor& best_margin, const Tensor& best_loss,
                     const Tensor& initial_margin, int64_t steps, int64_t evaluation_count,
                     bool early_stop, bool ranks_by_loss) {
   const int64_t count = loss.numel();
 #define GET(T, name) get_data<T>(name, count, loss, #name)
   launch_samples(
       loss, count,
-      ProgressKernel{GET(double, loss), GET(double, margin), GET(int64_t, iteration),
-                     GET(bool, is_active), GET(bool, is_candidate), GET(bool, is_improved),
-                     GET(bool, is_moving), GET(bool, has_nonfinite_output), GET(bool, has_signal),
-                     GET(double, best_rank), GET(double, best_margin), GET(double, best_loss),
-                     GET(double, initial_margin), steps, evaluation_count, early_stop,
-                     ranks_by_loss});
+      ProgressKernel{GET(double, loss), GET(double, margin), GET(bool, is_feasible),
+                     GET(int64_t, iteration), GET(bool, is_active), GET(bool, is_candidate),
+                     GET(bool, is_improved), GET(bool, is_moving), GET(bool, has_nonfinite_output),
+                     GET(bool, has_signal), GET(double, best_rank), GET(double, best_margin),
+                     GET(double, best_loss), GET(double, initial_margin), steps, evaluation_count,
+                     early_stop, ranks_by_loss});
 }
 
 // Croce and Hein (2020). `windows[step]` is the number of steps since the last checkpoint if
@@ -125,7 +128,8 @@ void schedule_apgd(const Tensor& loss, const Tensor& iteration, const Tensor& wi
 }  // namespace
 
 REGISTER_OPERATORS(
-    {"track_progress_(Tensor loss, Tensor margin, Tensor(a!) iteration, Tensor(b!) is_active, "
+    {"track_progress_(Tensor loss, Tensor margin, Tensor? is_feasible, Tensor(a!) iteration, "
+     "Tensor(b!) is_active, "
      "Tensor(c!) is_candidate, Tensor(d!) is_improved, Tensor(e!) is_moving, "
      "Tensor(f!) has_nonfinite_output, Tensor(g!)? has_signal, Tensor(h!) best_rank, "
      "Tensor(i!) best_margin, Tensor(j!) best_loss, Tensor(k!) initial_margin, int steps, "

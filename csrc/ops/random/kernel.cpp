@@ -1,16 +1,12 @@
 // `random_uniform`: float32 numbers in [-1, 1], each a hash of its row's key and its column. So
 // they depend neither on the batch nor on the device.
+#include "common/random.h"
 #include "common/rows.h"
 
 namespace thundernna {
 namespace {
 
 constexpr int64_t kNumbersPerRow = 4096;
-
-KERNEL_INLINE uint32_t mix_bits(uint32_t bits) {
-  bits = (bits ^ (bits >> 15)) * 0x7FEB352Du;
-  return (bits ^ (bits >> 15)) * 0x2C1B3C6Du;
-}
 
 struct UniformKernel {
   const int64_t* keys;
@@ -19,13 +15,10 @@ struct UniformKernel {
 
   KERNEL_INLINE void operator()(Group& group, int64_t row) const {
     const int64_t sample = row / segment_count, begin = row % segment_count * kNumbersPerRow;
-    const uint32_t row_hash = mix_bits(keys[sample]), column_offset = keys[sample] >> 32;
+    const UniformStream stream(keys[sample]);
     float* destination = numbers + sample * size;
-    group.for_each(
-        begin, begin + kNumbersPerRow < size ? begin + kNumbersPerRow : size, [=](int64_t i) {
-          const int32_t bits = (row_hash + mix_bits(uint32_t(i) + column_offset)) * 0x297A2D39u;
-          destination[i] = float(int32_t(uint32_t(bits ^ (bits >> 14)) * 0x2C1B3C6Du)) * 0x1p-31f;
-        });
+    group.for_each(begin, begin + kNumbersPerRow < size ? begin + kNumbersPerRow : size,
+                   [=](int64_t i) { destination[i] = stream.draw(i); });
   }
 };
 
