@@ -97,15 +97,19 @@ def test_full_suite(data_dir, device, scale_count, record, name):
     compare_with_autoattack(name, count, device, record, points=0.5, method="autoattack")
 
 
-def test_many_survivors(data_dir, device, scale_count, record):
+@pytest.mark.parametrize(
+    "case", [CASES["cifar_linf"], Case("trades_cnn", 1000, 0.3)], ids=["cifar", "trades"]
+)
+def test_many_survivors(data_dir, device, scale_count, record, case):
     """With 500 survivors every tier of the audit runs. The peer's time on a fifth is scaled up."""
     pytest.importorskip("pyautoattack")
-    case, part_count = CASES["cifar_linf"], scale_count(CASES["cifar_linf"].count // 5)
+    part_count = scale_count(case.count // 5)
     ours = run_evaluation(load_case(case, 5 * part_count, device), case.eps, device)
     peer = {"seconds": 5 * run_autoattack(case, part_count, device)["seconds"]}
     description = {"network": case.network, "samples": 5 * part_count, "eps": case.eps}
     record(description, {"ours": ours, "pyautoattack": peer})
-    assert ours["passes_per_survivor"] <= 400 or 5 * part_count < case.count
+    if case.network == "cnn_a_adv" and 5 * part_count == case.count:
+        assert ours["passes_per_survivor"] <= 400
 
 
 def test_without_peer(load_trained, device, record):

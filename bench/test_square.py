@@ -1,7 +1,6 @@
 """Square alone under L2 and L1, beside pyautoattack's as its suite runs it. Nothing is timed."""
 
 import dataclasses
-import math
 import statistics
 
 import pytest
@@ -47,7 +46,4 @@ def test_square_strength(load_trained, device, record, network, norm, eps):
 
     ours, peer = measure_accuracies(run_ours), measure_accuracies(run_peer)
     record(workload.case | {"norm": norm, "eps": eps}, {"ours": ours, "pyautoattack": peer})
-    standard_error = math.hypot(ours["deviation"], peer["deviation"]) / math.sqrt(len(SEEDS))
-    checks.assert_accuracy_at_most(
-        ours["accuracy"], peer["accuracy"], len(images), points=2 * standard_error
-    )
+    checks.assert_accuracy_at_most(ours["accuracy"], peer["accuracy"], len(images), points=1)

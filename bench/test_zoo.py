@@ -15,8 +15,6 @@ from bench.zoo_comparison import run_ours
 from bench.zoo_peer import run_peer
 from bench.zoo_training import take_sign_step
 
-FULL_COUNTS = {"manifold_resnet18": 200, "trades_cnn": 1000}
-
 
 def describe_case(name, count):
     entry = ZOO[name]
@@ -64,16 +62,19 @@ def test_zoo_total(data_dir, device, scale_count, record):
     assert excess <= (0 if is_subset else -1)  # A few samples may not separate the two.
 
 
-@pytest.mark.parametrize("name", FULL_COUNTS)
-def test_zoo_published_defense(data_dir, device, scale_count, record, name):
-    count = scale_count(FULL_COUNTS[name])
-    figures = compare_with_autoattack(name, count, device)
-    record(describe_case(name, count), figures)
-    survivor_count = figures["ours"]["survivors"]
-    if name == "trades_cnn":
-        assert survivor_count <= figures["pyautoattack"]["survivors"]
-    elif count == FULL_COUNTS[name]:
-        assert survivor_count <= 0.025 * count
+def test_zoo_trades(data_dir, device, scale_count, record):
+    count = scale_count(1000)
+    figures = compare_with_autoattack("trades_cnn", count, device)
+    record(describe_case("trades_cnn", count), figures)
+    assert figures["ours"]["survivors"] <= figures["pyautoattack"]["survivors"]
+
+
+def test_zoo_manifold(data_dir, device, scale_count, record):
+    """AutoAttack's published figure is 1.35%, on the whole test set."""
+    count = scale_count(200)
+    _, _, ours = run_ours(load_entry("manifold_resnet18", count, device))
+    record(describe_case("manifold_resnet18", count), {"ours": ours})
+    assert ours["survivors"] <= 0.025 * count or count < 200
 
 
 def test_zoo_reversed_margin(data_dir, device, scale_count, record):

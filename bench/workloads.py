@@ -124,6 +124,7 @@ NETWORKS = {
     "cnn_a_adv": _describe_cnn_a("cnn_a_adv"),
     "cnn_a_mix4": _describe_cnn_a("cnn_a_mix4"),
     "mnist_cnn": Network(assets.create_mnist_cnn, MNIST_SHAPE, 0.3, assets.load_robust_mnist_cnn),
+    "trades_cnn": Network(assets.create_trades_cnn, MNIST_SHAPE, 0.3, assets.load_trades_cnn),
     "trained_perceptron": _describe_trained_network(trained_models.create_perceptron, 0.1, 1),
     "trained_pooling_cnn": _describe_trained_network(trained_models.create_pooling_cnn, 0.3, 3),
     "signal": Network(networks.create_signal_network, (1, 8000), 2 / 255),

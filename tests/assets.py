@@ -78,15 +78,19 @@ def load_robust_mnist_cnn():
     return _load_weights(create_mnist_cnn(), "mnist/robust_cnn.npz")
 
 
-def load_trades_cnn():
-    """Return the MNIST CNN of TRADES (Zhang et al., 2019), for inputs in 0..1."""
+def create_trades_cnn():
     layers = OrderedDict(conv1=nn.Conv2d(1, 32, 3), relu1=nn.ReLU())
     layers.update(conv2=nn.Conv2d(32, 32, 3), relu2=nn.ReLU(), pool1=nn.MaxPool2d(2))
     layers.update(conv3=nn.Conv2d(32, 64, 3), relu3=nn.ReLU())
     layers.update(conv4=nn.Conv2d(64, 64, 3), relu4=nn.ReLU(), pool2=nn.MaxPool2d(2))
     layers.update(flatten=nn.Flatten(), fc1=nn.Linear(1024, 200), relu5=nn.ReLU())
     layers.update(fc2=nn.Linear(200, 200), relu6=nn.ReLU(), fc3=nn.Linear(200, 10))
-    return _load_weights(nn.Sequential(layers), "mnist/trades_cnn.npz")
+    return nn.Sequential(layers)
+
+
+def load_trades_cnn():
+    """Return the MNIST CNN of TRADES (Zhang et al., 2019), for inputs in 0..1."""
+    return _load_weights(create_trades_cnn(), "mnist/trades_cnn.npz")
 
 
 def create_cnn_a():

@@ -29,6 +29,18 @@ def test_approaches_the_optimum_of_a_linear_model(device, shape, norm, eps):
     assert (delta @ slope).mean() >= minimum * eps * slope.norm(dual_order)
 
 
+def test_a_proposal_loses_no_budget_at_a_bound(device):
+    distances = []
+
+    def model(x):
+        distances.append(x.flatten(1).norm(dim=1))
+        return torch.stack([torch.full_like(distances[-1], 9), x.flatten(1).sum(1) / 99], 1)
+
+    images = torch.zeros(4, 1, 12, 12, device=device)
+    attack(model, images, method="square", norm="l2", eps=1, steps=30, engine="eager", seed=0)
+    assert torch.cat(distances[10:25]).min() > 0.999
+
+
 def test_needs_no_gradient_and_stops_at_success(case):
     inner, images, _ = case
 

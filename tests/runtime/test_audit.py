@@ -13,7 +13,7 @@ from tests.runtime.cliff import EPS, create_cliff_model, create_samples
 from thundernna_ext import Attack, attack
 from thundernna_ext.runtime import pools
 from thundernna_ext.runtime.audit import draw_survivors
-from thundernna_ext.runtime.suites import Cascade
+from thundernna_ext.runtime.suites import Cascade, base
 
 CASCADE = {"eps": EPS, "method": "cascade", "seed": 0}
 
@@ -35,6 +35,27 @@ def test_one_success_escalates_every_survivor(device, monkeypatch):
     first = result.audit.rounds[0]
     assert result.audit.escalated and (first.sample_count, first.escalated_count) == (32, 28)
     assert first.success_count + first.escalated_success_count == 20
+
+
+def test_targets_that_share_a_batch_find_the_same_points(monkeypatch):
+    cliff, (images, labels, is_vulnerable) = create_cliff_model(), create_samples(40, slice(4))
+    eps, sizes = EPS * (torch.arange(40) < 8), []
+
+    def model(x, offsets):
+        sizes.append(len(x))
+        return cliff(x) + torch.tensor(offsets)[:, None]
+
+    def run():
+        sizes.clear()
+        attack = Attack(model, steps=10, model_kwargs={"offsets": [*range(40)]}, **CASCADE)
+        return attack.run(images, labels, eps=eps), len(sizes), max(sizes)
+
+    shared, shared_call_count, max_size = run()
+    monkeypatch.setattr(base, "_MAX_REPEATED_ROW_COUNT", 0)
+    in_turn, call_count, _ = run()
+    assert torch.equal(shared.success, is_vulnerable) and shared.audit == in_turn.audit
+    assert torch.equal(shared.adversarial, in_turn.adversarial)
+    assert shared_call_count < call_count - 100 and max_size == len(images)
 
 
 def test_attack_returns_what_the_audit_found():

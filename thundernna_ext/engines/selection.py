@@ -38,7 +38,10 @@ class EngineSelector:
         self.precision = self.model_precision = str(adapter.dtype).removeprefix("torch.")
         self.request: EngineRequest | None = None  # Of the current engine, if it is a fast one.
         self.is_splittable = adapter.spec.is_independent
-        self.max_chunk_size = min(self.options.batch_size or 2**62, max(len(samples), 1))
+        sizes, shape = adapter.session.max_batch_sizes, codec.sample_shape
+        sizes[shape] = max(sizes.get(shape, 1), len(samples))
+        # Copies of a few samples may fill a batch as large as one that the model has been given.
+        self.max_chunk_size = min(self.options.batch_size or 2**62, sizes[shape])
         self.chunk_size = self.max_chunk_size
         if self.is_splittable and self.options.engine != "eager":
             self._limit_chunk_size(policy.get_chunk_size(codec.device, codec.sample_shape.numel()))
@@ -137,6 +140,10 @@ class EngineSelector:
                 f"engine={name!r} is unsupported ({reason}); falling back to 'eager'"
             )
 
+    def _count_rows(self) -> int:
+        """In a typical pass of this call."""
+        return min(self.chunk_size, len(self.samples))
+
     def _limit_chunk_size(self, limit: int) -> None:
         self.chunk_size = min(self.max_chunk_size, limit)
 
@@ -171,14 +178,14 @@ class EngineSelector:
         if not profile.returns_tensor:
             self.report_fallback(request.name, request.precision, "the model has a nested output")
             return []
-        work = self.chunk_size, request.pass_count, self.adapter.inventory.parameters
+        work = self._count_rows(), request.pass_count, self.adapter.inventory.parameters
         if self.options.engine == "auto" and not policy.should_fuse(device, profile, *work):
             return []
         # Neither labels nor a query limit leave room to settle what 16 bits cannot resolve.
         is_exact = self.adapter.spec.is_label_only or self.options.max_queries is not None
         if is_exact or self.options.precision != "auto" or self.adapter.dtype != torch.float32:
             return [request]
-        faster = policy.get_low_precisions(device, profile, self.chunk_size)
+        faster = policy.get_low_precisions(device, profile, self._count_rows())
         precisions = [each for each in factory.low_precisions if each in faster]
         return [*(replace(request, precision=each, weights=[]) for each in precisions), request]
 

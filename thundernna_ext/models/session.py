@@ -24,6 +24,7 @@ class ModelSession:
     model: Any
     batch_size: int | None = None  # Of the caller's own batches, if they have been pooled.
     specs: dict[Any, ModelSpec] = field(default_factory=dict)  # By the shape of a sample.
+    max_batch_sizes: dict[Any, int] = field(default_factory=dict)  # So far, by the same shape.
     compared: set[Any] = field(default_factory=set)  # Engines and graphs that matched the model.
     pass_count: int = 0  # Forward passes of one sample that no result includes yet.
     max_pass_count: int | None = None  # From `max_queries`.

@@ -168,6 +168,10 @@ def eager_square_step_(
         old_scale = _invert_norm(_sum_mass(delta * in_window, power), power)
         bump = draw_signs(0) * bump * in_window
         direction = bump + delta * old_scale * in_window
+        bump, direction = (  # Mass that pushes against a bound would be lost.
+            each * ((high.where(each > 0, low) - origin).abs() > 1e-5 * eps)
+            for each in (bump, direction)
+        )
         direction = direction.where(_sum_mass(direction, power) >= 0.01**power, bump)
         new_scale = _invert_norm(_sum_mass(direction, power), power)
         total_mass = _sum_mass(delta, power).sum(1, keepdim=True)

@@ -94,7 +94,8 @@ class _ProposalSampler:
         _, height, width = delta[window].shape
         bump = self._decode_signs(bits) * self._create_bump(height, width, bits)
         bump = bump * self.mask[window]
-        direction = bump + _normalize(delta[window])
+        direction = self._drop_blocked(bump + _normalize(delta[window]), window)
+        bump = self._drop_blocked(bump, window)
         direction = _normalize(direction.where(_sum_squares(direction) >= 1e-4, bump))
         remainder = delta.clone()
         remainder[donor] = remainder[window] = 0
@@ -106,6 +107,12 @@ class _ProposalSampler:
         proposal[donor] = self.origin[donor]
         proposal[window] = self._shift(remainder)[window]
         return proposal
+
+    def _drop_blocked(self, direction: Tensor, window: _Window) -> Tensor:
+        """Zero where the origin lies at the bound toward which `direction` points."""
+        (low, high), origin, tolerance = self.bounds, self.origin[window], 1e-5 * self.eps
+        direction = direction.where(high - origin > tolerance, direction.clamp_max(0))
+        return direction.where(origin - low > tolerance, direction.clamp_min(0))
 
     def _shift(self, delta: Tensor) -> Tensor:
         """origin + delta, rounded toward the origin: each element is a sample with its own eps."""

@@ -42,7 +42,8 @@ class Executor:
         origin = codec.decode(samples.images)
         if self.options.random_start or method.uses_random_key:
             assert samples.sample_index is not None
-            key = samples.sample_index + self.seed_key
+            seed_key = self.seed_key if samples.seed_key is None else samples.seed_key
+            key = samples.sample_index + seed_key
         if samples.start is not None:
             x = codec.decode(samples.start).clone()
         elif self.options.random_start and key is not None:

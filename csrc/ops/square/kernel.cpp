@@ -138,11 +138,15 @@ struct LpKernel : Arguments<T> {
         return (value < 0) == bool(half) ? to_mass(value) : 0.0;
       }));
     }
+    const double min_slack = 1e-5 * this->eps[row];
     const auto get_direction = [&](int channel, int32_t i, double old_scale) {
       const int32_t feature = shape.get_offset(window, channel * area + i);
       const double value = bump.get_value(i), scaled = value * half_scales[value < 0];
       const double sum = (signs >> channel & 1 ? scaled : -scaled) + get_delta(feature) * old_scale;
-      return this->is_movable(base + feature) ? sum : 0.0;
+      // Mass that pushes against a bound would be lost, as half of it is on a black background.
+      const T slack = (sum > 0 ? this->high : this->low)[feature] - origin[feature];
+      const bool is_blocked = std::fabs(slack) <= min_slack;
+      return this->is_movable(base + feature) && !is_blocked ? sum : 0.0;
     };
 
     double old_scales[kMaxChannels], new_scales[kMaxChannels], freed_masses[kMaxChannels];

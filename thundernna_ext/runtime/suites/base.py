@@ -19,6 +19,8 @@ from ..strategy import Strategy
 # On a randomized model the search ends only once this fraction of the passes is fooled, so that a
 # success holds on other draws, and under a plurality vote too.
 _SEARCH_QUORUM = 0.8
+# A fuller batch gains too little to risk the passes of targets that a success would have skipped.
+_MAX_REPEATED_ROW_COUNT = 256
 
 
 class SuiteState:
@@ -64,7 +66,7 @@ class SuiteState:
     ) -> tuple[Tensor, Outcome | None]:
         """Runs one stage, with these `changes` to the options, on the survivors that meet
         `condition`. Returns their indices and the stage's outcome, if there are any."""
-        context, outcome = self.context, self.outcome
+        context = self.context
         self.stage_count += 1  # Also when it is skipped, so that no sample affects another's seed.
         is_selected = self._select_survivors(condition, 0)
         index = context.find_rows(is_selected)
@@ -78,20 +80,69 @@ class SuiteState:
             self.samples, target_classes=target_classes, start=start, step_size=step_size
         ).select(index)
         steering = steering or context
+        result = self._run_stage(steering, samples, changes, expects_early_success)
+        self._merge_(name, index, result, steering, is_selected[index])
+        return index, result
+
+    def attack_each_target(
+        self,
+        name: str,
+        condition: Tensor,
+        targets: Tensor,
+        steering: AttackContext,
+        **changes: Any,
+    ) -> None:
+        """`attack` toward each column of `targets` in turn, with the same results. Where few
+        samples survive, several of their targets share one batch."""
+        context, rank = self.context, 0
+        can_repeat = steering.engines.is_splittable and self.verifier.queries is None
+        while rank < targets.shape[1]:
+            index = self.find_survivors(condition)
+            row_count = min(steering.engines.chunk_size, _MAX_REPEATED_ROW_COUNT) * can_repeat
+            group = targets[:, rank : rank + max(row_count // max(len(index), 1), 1)]
+            copy_count, rank = group.shape[1], rank + group.shape[1]
+            if copy_count == 1 or not len(index):
+                for target in group.T:
+                    self.attack(
+                        name, condition, target_classes=target, steering=steering, **changes
+                    )
+                continue
+            keys = [context.get_seed_key(self.stage_count + 1 + k) for k in range(copy_count)]
+            self.stage_count += copy_count
+            samples = self.samples.select(index.repeat(copy_count))
+            samples.target_classes = group[index].T.flatten()
+            samples.seed_key = index.new_tensor(keys).repeat_interleave(len(index))
+            result = self._run_stage(steering, samples, changes)
+            for start in range(0, len(samples), len(index)):
+                part = result.select(slice(start, start + len(index)))
+                self._merge_(name, index, part, steering, ~self.outcome.success[index])
+
+    def _run_stage(
+        self,
+        steering: AttackContext,
+        samples: Samples,
+        changes: dict[str, Any],
+        expects_early_success: bool = False,
+    ) -> Outcome:
         if steering.has_own_scores:  # Its margin does not show whether a run has failed.
             samples.clean_verdict = None
         # On a randomized model any unlucky draw would end the search.
-        options = replace(context.options, early_stop=not self.verifier.is_randomized, **changes)
+        early_stop = not self.verifier.is_randomized
+        options = replace(self.context.options, early_stop=early_stop, **changes)
         arguments = self.stage_count, expects_early_success, _SEARCH_QUORUM
-        result = Stage(steering, options, samples, *arguments).run()
+        return Stage(steering, options, samples, *arguments).run()
+
+    def _merge_(
+        self, name: str, index: Tensor, result: Outcome, steering: AttackContext, is_open: Tensor
+    ) -> None:
+        """Only the rows of `index` with `is_open` may take a better point."""
+        outcome = self.outcome
         outcome.add_work_(index, result)
-        is_better = (result.best_margin > outcome.best_margin[index]) & (
-            not steering.has_own_scores
-        )
-        is_better |= result.success
-        outcome.take_points_(index, result, is_better & is_selected[index])
+        is_better = result.success.clone()
+        if not steering.has_own_scores:
+            is_better |= result.best_margin > outcome.best_margin[index]
+        outcome.take_points_(index, result, is_better & is_open)
         self._name_successes_(name)
-        return index, result
 
     def _name_successes_(self, name: str) -> None:
         indices = self.outcome.attack_index

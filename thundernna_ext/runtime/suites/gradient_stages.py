@@ -188,6 +188,15 @@ class GradientStages:
             gaps = result.best_margin if self.targets is None else result.best_loss
             self.best_gaps[index, rank[index]] = self.best_gaps[index, rank[index]].fmax(gaps)
 
+    def attack_each_target(self, name: str, count: int, method: str, steps: int, loss: str) -> None:
+        """`attack` toward each of the first `count` targets, without recording their progress."""
+        steering = self.steering
+        assert self.targets is not None
+        self.state.attack_each_target(
+            steering.prefix + name, steering.condition, self.targets[:, :count], steering.context,
+            method=method, steps=steps, loss=loss, random_start=method == "apgd",
+        )  # fmt: skip
+
     def _get_target_ratios(self) -> Tensor:
         return compute_ratio(self.best_gaps, self.initial_gaps)
 

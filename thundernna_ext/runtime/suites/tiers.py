@@ -53,8 +53,7 @@ def _run_apgd(state: SuiteState, steps: int) -> None:
             continue
         loss = stages.losses.alternative
         stages.rank_remaining_targets()
-        for rank in range(min(stages.targets.shape[1], PROBE_TARGET_COUNT)):
-            stages.attack("audit apgd", None, rank, "apgd", steps, loss)
+        stages.attack_each_target("audit apgd", PROBE_TARGET_COUNT, "apgd", steps, loss)
 
 
 def _run_short_apgd(state: SuiteState) -> None:
@@ -83,8 +82,8 @@ def _run_fab(state: SuiteState) -> None:
         return
     for steering in iterate_steerings(state):
         if (stages := GradientStages(state, steering)).targets is not None:
-            for rank in range(min(stages.targets.shape[1], PROBABLE_TARGET_COUNT)):
-                stages.attack("audit fab", None, rank, "fab", LONG_STEPS)
+            loss = stages.losses.targeted
+            stages.attack_each_target("audit fab", PROBABLE_TARGET_COUNT, "fab", LONG_STEPS, loss)
 
 
 TIERS = [
