@@ -7,7 +7,7 @@ from tests.evaluation.test_distributed import torchrun
 from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.runtime import cliff
 from thundernna_ext import evaluate
-from thundernna_ext.cli import follow_ups
+from thundernna_ext.cli import follow_ups, pipeline
 
 from . import factories
 from .conftest import CommandRun, get_model_spec, load_directory, read_tree
@@ -71,6 +71,28 @@ def test_a_model_that_mixes_samples_is_audited_in_its_own_batches(run_cli, image
     expected = evaluate(factories.create_centering(), loader, budgets=[1 / 255], steps=5)
     assert run.results["budgets"][0]["robust"] == expected.robust[1 / 255] > 7
     assert run.results["audit"]["description"] == str(expected.audit)
+
+
+def test_a_model_that_mixes_samples_resumes_in_its_own_batches(
+    run_cli, image_directory, monkeypatch
+):
+    min(image_directory.rglob("*.png")).write_bytes(b"")  # The first batch lacks an image.
+    arguments = "evaluate", image_directory, "--model", get_model_spec("create_centering")
+    arguments += "--method", "fgsm"
+    whole, calls = run_cli(*arguments, "--batch-size", "7"), []
+
+    def interrupt_second_batch(*values, attack_batch=pipeline.attack_batch):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return attack_batch(*values)
+
+    monkeypatch.setattr(pipeline, "attack_batch", interrupt_second_batch)
+    assert run_cli(*arguments, "--batch-size", "7", out="resumed").status == 130
+    refused = run_cli(*arguments, "--batch-size", "5", out="resumed")
+    assert refused.status == 2 and "had --batch-size 7" in refused.text
+    resumed = run_cli(*arguments, out="resumed")
+    assert (resumed.out / "samples.csv").read_text() == (whole.out / "samples.csv").read_text()
 
 
 def test_labels_with_a_surrogate(run_cli, image_directory):

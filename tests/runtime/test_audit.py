@@ -75,6 +75,20 @@ def test_the_audit_reports_only_what_a_model_that_mixes_samples_confirms():
     assert result.audit.escalated == result.success.any()
 
 
+def test_the_audit_keeps_no_success_that_costs_its_batch_more():
+    cliff, (images, labels, _) = create_cliff_model(), create_samples(4, slice(1))
+
+    def model(x):
+        """The other samples are misclassified for as long as the first is not."""
+        logits = cliff(x)
+        shift = (torch.arange(len(x)) > 0) * (-1e4 * logits[0, 9]).clamp(0, 10)
+        return logits + shift[:, None] * (torch.arange(10) == 1)
+
+    result = Attack(model, **CASCADE).run(images, labels)
+    assert result.success.tolist() == [False, True, True, True]
+    assert torch.equal(result.success, model(result.adversarial).argmax(1) != 0)
+
+
 def test_a_sound_model_is_not_escalated():
     model, images, labels = create_linear_case(200)
     result = Attack(model, **CASCADE | {"eps": LINEAR_EPS}).run(images, labels)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from thundernna_ext.methods import decision
 from thundernna_ext.runtime import call, kernel_check
 
 COMPARE_WITH_EAGER_KERNELS = """
@@ -56,6 +57,20 @@ def test_correct_kernels_pass(device, norm, monkeypatch):
         partial(call._run_smoke_test, norm),
     )
     assert not fallbacks and len(kernel_check._checked) == (3 if norm == "l1" else 4)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_the_check_depends_on_what_the_search_on_labels_learns(norm, monkeypatch):
+    images, adapt_search_ = (
+        torch.rand(4, 3, 10, 10, generator=torch.Generator().manual_seed(0)),
+        decision.adapt_search_,
+    )
+    run = partial(call._run_smoke_test, norm, kernel_check._run_toy_model, images, "decision")
+    expected = run()
+    monkeypatch.setattr(
+        decision, "adapt_search_", lambda mean, *rest: adapt_search_(mean.clone(), *rest)
+    )
+    assert ((run() - expected).abs() < 1e-4).float().mean() < kernel_check._MIN_AGREEMENT
 
 
 def test_wrong_kernels_fall_back_once(monkeypatch):

@@ -112,3 +112,11 @@ def test_a_fallback_requeues_only_the_samples_in_flight(early_stop, monkeypatch)
     actual = Attack(model, engine="fused", **options).run(images, labels)
     assert actual.engine == "fused, eager" and torch.equal(actual.success, expected.success)
     assert 0 < sum(eager_sizes) < 0.7 * 24 * 5
+
+
+@pytest.mark.filterwarnings("ignore::thundernna_ext.MaskedGradientWarning")
+def test_tied_scores_cost_one_verdict_for_each_step(monkeypatch):
+    monkeypatch.setattr(SlotLoop, "_get_max_interval", lambda _: 8)
+    attack = Attack(lambda x: x[:, :2] * 0, eps=0.1, method="square", steps=100, output="logits")
+    result = attack.run(torch.rand(3, 12), [0, 0, 0])
+    assert not result.success.any() and result.forward_passes.max() < 220

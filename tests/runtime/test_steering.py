@@ -15,7 +15,22 @@ from tests.models.test_model_state import get_state
 from thundernna_ext import Attack, adversarial_loss, attack, find_min_perturbation
 from thundernna_ext.runtime.suites import queries
 
+
+def overwrite_activations(model, scratch):
+    """Valid only under no_grad: it overwrites a saved result, and writes to a lasting tensor."""
+
+    @torch.no_grad()
+    def forward(x):
+        assert not scratch.requires_grad
+        scratch.copy_(x.mean())
+        return assets.ReversedMargin(model)((x + 1).log().exp().sub_(1))
+
+    return forward
+
+
 POST_PROCESSING = {
+    "no_grad": lambda model: torch.no_grad()(model.forward),
+    "no_grad_in_place": lambda model: overwrite_activations(model, torch.zeros(())),
     "reversed": assets.ReversedMargin,
     "steep_tanh": lambda model: lambda x: (1e4 * ((z := model(x)) - z.amax(1, True))).tanh(),
     "one_hot": lambda model: lambda x: F.one_hot(model(x).argmax(1), 10).float(),
@@ -39,14 +54,24 @@ def test_post_processing_does_not_change_the_verdicts(name):
     assert count_by_evaluation(defended, images, labels) == count_exactly(model, images, labels)
 
 
+def test_no_grad_does_not_hide_the_logits_under_l1():
+    model, images, labels = create_linear_case(16)
+    defended = torch.no_grad()(assets.ReversedMargin(model).forward)
+    attacks = (Attack(f, method="cascade", norm="l1", eps=0.2, seed=0) for f in (model, defended))
+    expected, actual = (each.run(images, labels) for each in attacks)
+    assert torch.equal(actual.success, expected.success) and 3 < expected.success.sum() < 16
+    assert "early-logit screen" in actual.attacks and "square" not in actual.attacks
+
+
 def test_misleading_scores_without_a_gradient_are_attacked_through_their_labels(monkeypatch):
     monkeypatch.setattr(queries, "DECISION_QUERY_COUNT", 500)
     model, images, labels = create_linear_case(10)
-    defended = torch.no_grad()(assets.ReversedMargin(model).forward)
+    defended = torch.inference_mode()(assets.ReversedMargin(model).forward)
     expected = count_exactly(model, images, labels, 0.04)[1]
     assert evaluate_batch(defended, images, labels, 0.05).robust[0.05] <= expected < 3
 
 
+@pytest.mark.filterwarnings("ignore::thundernna_ext.MaskedGradientWarning")
 @pytest.mark.parametrize("class_count", [1, 2])
 def test_saturated_binary_scores_are_attacked_through_their_logits(class_count):
     inner, images, _ = create_linear_case(16, class_count)

@@ -30,8 +30,12 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
     example_count = len(finished.examples)
-    if not finished.is_independent:  # Its batches matter.
-        job.batch_size = int(np.unique_counts(finished.columns["batch"]).counts.max())
+    batches = split_shard(job, context, remaining)
+    if finished.batching:
+        _restore_batching(job, context, *finished.batching)
+        original = split_shard(job, context, np.arange(len(job.names)))
+        pending = set(remaining.tolist())
+        batches = [rest for each in original if (rest := sorted(pending.intersection(each)))]
     if len(remaining) < len(job.names) and context.rank == 0:
         finished_count = len(job.names) - len(remaining)
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
@@ -40,9 +44,22 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         nonlocal example_count
         records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
         example_count += len(records.examples)
+        records.batching = None if records.is_independent else [job.batch_size, context.world_size]
         return records, adversarial
 
-    process_batches(job, checkpoint, split_shard(job, context, remaining), attack_next, encoders)
+    process_batches(job, checkpoint, batches, attack_next, encoders)
+
+
+def _restore_batching(
+    job: Job, context: DistributedContext, batch_size: int, world_size: int
+) -> None:
+    if job.arguments.batch_size not in (None, batch_size) or context.world_size != world_size:
+        raise ValueError(
+            "the model's output for an image depends on its batch, and the interrupted run had "
+            f"--batch-size {batch_size} and a process count of {world_size}. Resume it with those, "
+            "or pass --overwrite to discard it"
+        )
+    job.batch_size = batch_size
 
 
 def split_shard(job: Job, context: DistributedContext, indices: np.ndarray) -> list[Sequence[int]]:

@@ -50,7 +50,7 @@ class SearchScalars(NamedTuple):
     best_distance: Tensor  # Infinite before the first success.
     spread_factor: Tensor
     best_amplitude: Tensor
-    age: Tensor  # The queries since the first success.
+    update_count: Tensor  # The queries since the first success.
     streak: Tensor  # Successes in a row, or minus the failures in a row.
     gain: Tensor  # What `write_query_` multiplies the direction by.
 
@@ -60,27 +60,31 @@ def _compute_decay(time: Tensor, final: float, excess: float, half_life: float) 
 
 
 def _adapt_scalars_(
-    own: SearchScalars, is_success: Tensor, is_answered: Tensor, spread: Tensor
+    search: SearchScalars, is_success: Tensor, should_update: Tensor, spread: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns the weight of the direction in the new mean, and which rows reset instead."""
-    is_success, is_tracking = is_success & is_answered, is_answered & (own.age > 0)
-    streak = torch.where(is_success, own.streak.clamp_min(0) + 1, own.streak.clamp_max(0) - 1)
+    is_success, is_tracking = is_success & should_update, should_update & (search.update_count > 0)
+    streak = torch.where(is_success, search.streak.clamp_min(0) + 1, search.streak.clamp_max(0) - 1)
     should_reset = is_tracking & (streak <= -RESET_STREAK)
-    copy_where_(own.streak, streak * ~should_reset, is_tracking)
+    copy_where_(search.streak, streak * ~should_reset, is_tracking)
     speedup = (streak.abs() - (MAX_STREAK - 1)).clamp_min(1).square()
-    surprise = 2 * (is_success.double() - SUCCESS_RATE)
-    weight = surprise * _compute_decay(own.age, *LEARNING_RATE) / (spread * speedup)
+    residual = 2 * (is_success.double() - SUCCESS_RATE)
+    weight = residual * _compute_decay(search.update_count, *LEARNING_RATE) / (spread * speedup)
 
-    change = (_compute_decay(own.age, *AMPLITUDE_RATE) * speedup).clamp_max(MAX_AMPLITUDE_CHANGE)
-    tracked = (own.amplitude * (1 - surprise * change)).minimum(own.last_amplitude)
-    grown = own.amplitude * AMPLITUDE_GROWTH
-    grown = grown.where(grown <= own.last_amplitude, own.first_amplitude)
-    copy_where_(own.amplitude, grown, is_answered > is_success)
-    copy_where_(own.amplitude, own.best_amplitude.where(should_reset, tracked), is_tracking)
+    change = (_compute_decay(search.update_count, *AMPLITUDE_RATE) * speedup).clamp_max(
+        MAX_AMPLITUDE_CHANGE
+    )
+    tracked = (search.amplitude * (1 - residual * change)).minimum(search.last_amplitude)
+    grown = search.amplitude * AMPLITUDE_GROWTH
+    grown = grown.where(grown <= search.last_amplitude, search.first_amplitude)
+    copy_where_(search.amplitude, grown, should_update > is_success)
+    copy_where_(search.amplitude, search.best_amplitude.where(should_reset, tracked), is_tracking)
 
-    copy_where_(own.spread_factor, (own.spread_factor * SPREAD_RECOVERY).clamp_max(1), is_success)
-    copy_where_(own.spread_factor, own.spread_factor / 2, should_reset)
-    own.age.add_(is_tracking | is_success)
+    copy_where_(
+        search.spread_factor, (search.spread_factor * SPREAD_RECOVERY).clamp_max(1), is_success
+    )
+    copy_where_(search.spread_factor, search.spread_factor / 2, should_reset)
+    search.update_count.add_(is_tracking | is_success)
     return weight.where(is_tracking, is_success), should_reset
 
 
@@ -106,27 +110,27 @@ def adapt_search_eagerly_(
     steps: int,
     is_saturated: bool,
 ) -> None:
-    own, size = SearchScalars(*scalars.unbind(1)), mean.shape[1]
-    is_nearest.copy_(is_success & (distance < own.best_distance))
-    copy_where_(own.best_distance, distance, is_nearest)
-    copy_where_(own.best_amplitude, own.amplitude, is_nearest)
+    search, size = SearchScalars(*scalars.unbind(1)), mean.shape[1]
+    is_nearest.copy_(is_success & (distance < search.best_distance))
+    copy_where_(search.best_distance, distance, is_nearest)
+    copy_where_(search.best_amplitude, search.amplitude, is_nearest)
     copy_where_(best_direction, direction, is_nearest)
 
-    progress, is_answered = iteration.double() / max(steps, 1), is_moving & (iteration > 1)
+    progress, should_update = iteration.double() / max(steps, 1), is_moving & (iteration > 1)
     spread = _compute_decay(progress, *SPREAD)
-    weight, should_reset = _adapt_scalars_(own, is_success, is_answered, spread)
+    weight, should_reset = _adapt_scalars_(search, is_success, should_update, spread)
     mean.lerp_(direction, weight.to(mean.dtype)[:, None])
     copy_where_(mean, best_direction, should_reset)
     root_mean_square = mean.norm(dim=1) / size**0.5
-    mean /= root_mean_square.where(is_answered & (root_mean_square > 0), 1)[:, None]
+    mean /= root_mean_square.where(should_update & (root_mean_square > 0), 1)[:, None]
 
-    fade = ((1 - progress) / FINAL_FRACTION).clamp(0, 1)
-    scale = (spread * fade * own.spread_factor).where(own.age > 0, 1)
+    final_factor = ((1 - progress) / FINAL_FRACTION).clamp(0, 1)
+    scale = (spread * final_factor * search.spread_factor).where(search.update_count > 0, 1)
     noise = _draw_noise(sequences, size, random_key, iteration)
     copy_where_(direction, mean + noise * scale.to(mean.dtype)[:, None], is_moving)
     # Under L2, noise along the mean would change the length, which hides the normal.
     factor = ((1 + scale.square()) * size).sqrt() / direction.norm(dim=1).clamp_min(1e-30)
-    copy_where_(own.gain, own.amplitude * (SATURATION if is_saturated else factor), is_moving)
+    copy_where_(search.gain, search.amplitude * (SATURATION if is_saturated else factor), is_moving)
 
 
 def write_query_eagerly_(

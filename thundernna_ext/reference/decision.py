@@ -88,14 +88,14 @@ class _SampleSearch:
         budget = float(search.batch.eps[index]) / (self.origin.numel() ** 0.5 if self.is_l2 else 1)
         self.amplitude = min(max(0.99 * budget, self.limits[0]), self.limits[1])
         self.mean: Tensor | None = None
-        self.best_distance, self.spread_factor, self.age, self.streak = math.inf, 1.0, 0, 0
+        self.best_distance, self.spread_factor, self.update_count, self.streak = math.inf, 1.0, 0, 0
 
     def propose(self, query: int) -> Tensor:
         self.direction = self.noise.draw(self.uniforms[query], query).to(self.origin)
         spread = 1.0
         if self.mean is not None:
-            fade = min((1 - query / self.last_query) / 0.06, 1)
-            spread = self._get_spread(query) * fade * self.spread_factor
+            final_factor = min((1 - query / self.last_query) / 0.06, 1)
+            spread = self._get_spread(query) * final_factor * self.spread_factor
             self.direction = self.mean + spread * self.direction
         delta = functional.interpolate(self.direction[None], self.noise.full_size, mode="bilinear")
         if self.is_l2:
@@ -119,7 +119,10 @@ class _SampleSearch:
             self.amplitude *= 1.2
             self.amplitude = self.amplitude if self.amplitude <= self.limits[1] else self.limits[0]
             return
-        self.mean, self.age = self.mean / self.mean.square().mean().sqrt(), self.age + 1
+        self.mean, self.update_count = (
+            self.mean / self.mean.square().mean().sqrt(),
+            self.update_count + 1,
+        )
 
     def _move(self, mean: Tensor, query_count: int, is_success: bool) -> Tensor:
         """Adapts the amplitude and the spread, and returns the new mean."""
@@ -130,11 +133,11 @@ class _SampleSearch:
             return mean
         if is_success:
             self.spread_factor = min(1.02 * self.spread_factor, 1)
-        speedup, surprise = max(abs(self.streak) - 3, 1) ** 2, 1.2 if is_success else -0.8
-        change = min((0.004 + 0.05 / (1 + self.age / 10)) * speedup, 0.5)
-        self.amplitude = min(self.amplitude * (1 - surprise * change), self.limits[1])
-        rate = (0.012 + 0.15 / (1 + self.age / 100)) / speedup
-        return mean + surprise * rate / self._get_spread(query_count) * (self.direction - mean)
+        speedup, residual = max(abs(self.streak) - 3, 1) ** 2, 1.2 if is_success else -0.8
+        change = min((0.004 + 0.05 / (1 + self.update_count / 10)) * speedup, 0.5)
+        self.amplitude = min(self.amplitude * (1 - residual * change), self.limits[1])
+        rate = (0.012 + 0.15 / (1 + self.update_count / 100)) / speedup
+        return mean + residual * rate / self._get_spread(query_count) * (self.direction - mean)
 
     def _get_spread(self, query_count: int) -> float:
         return 0.3 + 1.5 / (1 + 10 * query_count / self.last_query)

@@ -22,6 +22,7 @@ from .cuda_graphs import GraphSession
 from .diagnosis import warn_caller
 from .inputs import BatchArguments, ValidatedInputs, validate_inputs
 from .kernel_check import check_kernels
+from .min_perturbation import MinPerturbationStrategy
 from .pools import CallResult, PoolRunner
 from .probing import MAX_SAMPLE_COUNT, is_brief, probe_spec, reuse_spec, validate_output_item
 from .queries import MIN_FAST_ENGINE_BUDGET, QueryBudget, limit_session
@@ -191,9 +192,13 @@ def compute_clean_output(
 
 
 def _run_smoke_test(norm: str, model: Callable[..., Any], images: Tensor, method: str) -> Tensor:
-    eps = AttackOptions(norm=norm).threat_model_type.smoke_test_eps
-    eps *= 30 if method == "decision" else 1  # It returns only a success, here of random noise.
-    settings = {"steps": 4, "seed": 0, "engine": "eager", "output": "logits"}
-    options = AttackOptions.parse({"eps": eps, "norm": norm, "method": method, **settings})
-    options = get_strategy(options).resolve_options(options)
-    return run_attack(model, options, images, BatchArguments(), False, is_training=True).adversarial
+    settings = {"norm": norm, "method": method, "seed": 0, "engine": "eager", "output": "logits"}
+    if method == "decision":  # Only its nearest success depends on all of its queries.
+        options = AttackOptions.parse({"steps": 20, **settings})
+        strategy: Strategy = MinPerturbationStrategy()
+    else:
+        eps = AttackOptions(norm=norm).threat_model_type.smoke_test_eps
+        options = AttackOptions.parse({"eps": eps, "steps": 4, **settings})
+        strategy = get_strategy(options)
+    arguments = strategy.resolve_options(options), images, BatchArguments()
+    return run_attack(model, *arguments, False, is_training=True, strategy=strategy).adversarial

@@ -156,13 +156,15 @@ class SlotLoop:
             if max_interval == 1 and self.expects_early_success:
                 self._verify_first_steps(executor, np.flatnonzero(is_running & (iterations == 1)))
             stopped = np.flatnonzero(is_live & (is_active == 0))
+            resumed = stopped[:0]
             # A few frozen slots cost less than a pass of the caller's model does on a GPU.
             if len(stopped) and (max_interval == 1 or 8 * len(stopped) >= live_count):
                 can_resume = (iterations[stopped] <= steps) > self.is_exhausted[
                     self.owners[stopped]
                 ]
                 flags = is_candidate[stopped] > 0, can_resume
-                is_running[self._retire(executor, stopped, *flags)] = True
+                resumed = self._retire(executor, stopped, *flags)
+                is_running[resumed] = True
             is_running &= self.owners != _FREE
             remaining_steps = steps - int(iterations[is_running].min(initial=steps))
             if self._refill(executor):
@@ -174,7 +176,9 @@ class SlotLoop:
             if len(live) < len(state) and (is_worthwhile or executor.should_shrink(len(live))):
                 self.owners = self.owners[live]
                 self._load(executor, state.select(self._to_device(live)))
-            interval = min(max(interval, int(iterations.max()) // 2), max_interval)
+            # A slot that resumes may freeze again at once, as it does on tied scores.
+            interval = min(2 * interval, max(interval, int(iterations.max()) // 2), max_interval)
+            interval = 1 if len(resumed) else interval
 
     def _get_max_interval(self) -> int:
         engines, steps = self.context.engines, self.method.steps

@@ -23,7 +23,7 @@ constexpr int64_t kLevelQueries = 150, kOffsetCount = 1 << 17;
 // One row of `scalars`.
 struct Scalars {
   double amplitude, first_amplitude, last_amplitude, best_distance, spread_factor;
-  double best_amplitude, age, streak, gain;
+  double best_amplitude, update_count, streak, gain;
 };
 
 // The mean's next value is `mean + weight * (end - mean)`, where `end` is a direction.
@@ -34,14 +34,14 @@ struct MeanUpdate {
 
 KERNEL_INLINE MeanUpdate adapt_scalars(Scalars& scalars, bool is_success, double spread) {
   if (is_success) scalars.spread_factor = std::fmin(scalars.spread_factor * kSpreadRecovery, 1.0);
-  if (scalars.age == 0) {
+  if (scalars.update_count == 0) {
     const double grown = scalars.amplitude * kAmplitudeGrowth;
     if (!is_success)
       scalars.amplitude = grown <= scalars.last_amplitude ? grown : scalars.first_amplitude;
-    scalars.age = is_success;
+    scalars.update_count = is_success;
     return {double(is_success), false};
   }
-  const double age = scalars.age++;
+  const double update_count = scalars.update_count++;
   scalars.streak =
       is_success ? std::fmax(scalars.streak, 0.0) + 1 : std::fmin(scalars.streak, 0.0) - 1;
   if (scalars.streak <= -kResetStreak) {
@@ -49,12 +49,12 @@ KERNEL_INLINE MeanUpdate adapt_scalars(Scalars& scalars, bool is_success, double
     return {1, true};
   }
   const double excess = std::fmax(std::fabs(scalars.streak) - (kMaxStreak - 1), 1.0);
-  const double speedup = excess * excess, surprise = 2 * (is_success - kSuccessRate);
+  const double speedup = excess * excess, residual = 2 * (is_success - kSuccessRate);
   const double change =
-      std::fmin(Decay{0.004, 0.05, 10}.compute(age) * speedup, kMaxAmplitudeChange);
+      std::fmin(Decay{0.004, 0.05, 10}.compute(update_count) * speedup, kMaxAmplitudeChange);
   scalars.amplitude =
-      std::fmin(scalars.amplitude * (1 - surprise * change), scalars.last_amplitude);
-  return {surprise * Decay{0.012, 0.15, 100}.compute(age) / (spread * speedup), false};
+      std::fmin(scalars.amplitude * (1 - residual * change), scalars.last_amplitude);
+  return {residual * Decay{0.012, 0.15, 100}.compute(update_count) / (spread * speedup), false};
 }
 
 template <typename T>
@@ -85,23 +85,24 @@ struct AdaptKernel {
       if (iteration[row] > 1) {  // The first query is the origin.
         const MeanUpdate update = adapt_scalars(scalars, is_success[row], spread);
         const T* end = update.is_reset ? best_direction : direction;
-        const T weight = update.weight, keep = 1 - update.weight;
-        const T mass = group.sum<T>(0, size, [=](int64_t i) {
-          const T value = mean[i] = keep * mean[i] + weight * end[i];
+        const T weight = update.weight, old_weight = 1 - update.weight;
+        const T squared_norm = group.sum<T>(0, size, [=](int64_t i) {
+          const T value = mean[i] = old_weight * mean[i] + weight * end[i];
           return value * value;
         });
-        normalizer = mass > 0 ? std::sqrt(size / double(mass)) : 1;
+        normalizer = squared_norm > 0 ? std::sqrt(size / double(squared_norm)) : 1;
       }
-      const double fade = clamp((1 - progress) / kFinalFraction, 0.0, 1.0);
-      const double noise_scale = scalars.age > 0 ? spread * fade * scalars.spread_factor : 1;
+      const double final_factor = clamp((1 - progress) / kFinalFraction, 0.0, 1.0);
+      const double noise_scale =
+          scalars.update_count > 0 ? spread * final_factor * scalars.spread_factor : 1;
       const T *noise = draw_noise(row), scale = noise_scale;
-      const T mass = group.sum<T>(0, size, [=](int64_t i) {
+      const T squared_norm = group.sum<T>(0, size, [=](int64_t i) {
         const T center = mean[i] *= normalizer;
         const T value = direction[i] = center + scale * noise[i];
         return value * value;
       });
       const double length = std::sqrt((1 + noise_scale * noise_scale) * size);
-      const double factor = length / std::fmax(std::sqrt(double(mass)), 1e-30);
+      const double factor = length / std::fmax(std::sqrt(double(squared_norm)), 1e-30);
       scalars.gain = scalars.amplitude * (is_saturated ? kSaturation : factor);
     }
     group.synchronize();

@@ -30,6 +30,9 @@ class Records:
     examples: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    batching: list[int] | None = (
+        None  # The batch size and the process count, if results depend on them.
+    )
 
     @classmethod
     def from_results(cls, all_results: Sequence[SampleResults]) -> Records:
@@ -51,7 +54,9 @@ class Records:
             for name, cells in value["columns"].items()
         }
         skipped = {int(index): reason for index, reason in value["skipped"].items()}
-        return cls(columns, skipped, value["examples"], value["notes"], value["seconds"])
+        return cls(
+            columns, skipped, value["examples"], value["notes"], value["seconds"], value["batching"]
+        )
 
     @property
     def is_independent(self) -> bool:
@@ -101,6 +106,7 @@ def merge_records(parts: Iterable[Records]) -> Records:
         merged.examples += part.examples
         merged.notes = list(dict.fromkeys(merged.notes + part.notes))
         merged.seconds += part.seconds
+        merged.batching = merged.batching or part.batching
     if tables:
         order = np.concatenate([table["index"] for table in tables]).argsort()
         merged.columns = {

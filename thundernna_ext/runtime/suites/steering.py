@@ -20,8 +20,8 @@ _STRAIGHT_THROUGH_NOTE = (
     "confirmed each success."
 )
 _EARLY_LOGITS_NOTE = (
-    "The model post-processes the logits of its last linear layer. It was also attacked through "
-    "those logits, and the whole model confirmed each success."
+    "The model post-processes or detaches the logits of its last linear layer. It was also "
+    "attacked through those logits, and the whole model confirmed each success."
 )
 
 
@@ -98,4 +98,6 @@ def _find_processed(state: SuiteState, early: AttackContext) -> Tensor:
     has_no_progress = ~(state.outcome.best_margin > state.outcome.initial_margin)[index]
     is_equal = logits[0].isclose(logits[1], 0.01).all(1)
     is_processed[index] = ~is_equal & (has_no_progress | ~is_multiple)
+    if state.context.spec.is_differentiable is False:  # Even equal logits add a gradient.
+        is_processed[index] |= ~state.outcome.has_signal[index]
     return is_processed
