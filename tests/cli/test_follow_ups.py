@@ -73,13 +73,14 @@ def test_a_model_that_mixes_samples_is_audited_in_its_own_batches(run_cli, image
     assert run.results["audit"]["description"] == str(expected.audit)
 
 
+@pytest.mark.parametrize("size", ["1", "2", "7"])
 def test_a_model_that_mixes_samples_resumes_in_its_own_batches(
-    run_cli, image_directory, monkeypatch
+    run_cli, image_directory, monkeypatch, size
 ):
     min(image_directory.rglob("*.png")).write_bytes(b"")  # The first batch lacks an image.
     arguments = "evaluate", image_directory, "--model", get_model_spec("create_centering")
     arguments += "--method", "fgsm"
-    whole, calls = run_cli(*arguments, "--batch-size", "7"), []
+    expected, calls = run_cli(*arguments, "--batch-size", size), []
 
     def interrupt_second_batch(*values, attack_batch=pipeline.attack_batch):
         calls.append(1)
@@ -88,11 +89,11 @@ def test_a_model_that_mixes_samples_resumes_in_its_own_batches(
         return attack_batch(*values)
 
     monkeypatch.setattr(pipeline, "attack_batch", interrupt_second_batch)
-    assert run_cli(*arguments, "--batch-size", "7", out="resumed").status == 130
+    assert run_cli(*arguments, "--batch-size", size, out="resumed").status == 130
     refused = run_cli(*arguments, "--batch-size", "5", out="resumed")
-    assert refused.status == 2 and "had --batch-size 7" in refused.text
+    assert refused.status == 2 and f"had --batch-size {size}" in refused.text
     resumed = run_cli(*arguments, out="resumed")
-    assert (resumed.out / "samples.csv").read_text() == (whole.out / "samples.csv").read_text()
+    assert (resumed.out / "samples.csv").read_text() == (expected.out / "samples.csv").read_text()
 
 
 def test_labels_with_a_surrogate(run_cli, image_directory):

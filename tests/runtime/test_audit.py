@@ -52,9 +52,9 @@ def test_targets_that_share_a_batch_find_the_same_points(monkeypatch):
 
     shared, shared_call_count, max_size = run()
     monkeypatch.setattr(base, "_MAX_REPEATED_ROW_COUNT", 0)
-    in_turn, call_count, _ = run()
-    assert torch.equal(shared.success, is_vulnerable) and shared.audit == in_turn.audit
-    assert torch.equal(shared.adversarial, in_turn.adversarial)
+    sequential, call_count, _ = run()
+    assert torch.equal(shared.success, is_vulnerable) and shared.audit == sequential.audit
+    assert torch.equal(shared.adversarial, sequential.adversarial)
     assert shared_call_count < call_count - 100 and max_size == len(images)
 
 

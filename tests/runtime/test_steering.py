@@ -16,21 +16,22 @@ from thundernna_ext import Attack, adversarial_loss, attack, find_min_perturbati
 from thundernna_ext.runtime.suites import queries
 
 
-def overwrite_activations(model, scratch):
-    """Valid only under no_grad: it overwrites a saved result, and writes to a lasting tensor."""
+def create_inference_function(model, history):
+    """Each statement is valid only under no_grad."""
 
     @torch.no_grad()
     def forward(x):
-        assert not scratch.requires_grad
-        scratch.copy_(x.mean())
-        return assets.ReversedMargin(model)((x + 1).log().exp().sub_(1))
+        x = (x + 1).log().exp().sub_(1)
+        assert not x.requires_grad and x.mean().numpy() < 1
+        history.append(x.mean())
+        return assets.ReversedMargin(model)(x)
 
     return forward
 
 
 POST_PROCESSING = {
     "no_grad": lambda model: torch.no_grad()(model.forward),
-    "no_grad_in_place": lambda model: overwrite_activations(model, torch.zeros(())),
+    "inference_code": lambda model: create_inference_function(model, []),
     "reversed": assets.ReversedMargin,
     "steep_tanh": lambda model: lambda x: (1e4 * ((z := model(x)) - z.amax(1, True))).tanh(),
     "one_hot": lambda model: lambda x: F.one_hot(model(x).argmax(1), 10).float(),
@@ -63,10 +64,28 @@ def test_no_grad_does_not_hide_the_logits_under_l1():
     assert "early-logit screen" in actual.attacks and "square" not in actual.attacks
 
 
-def test_misleading_scores_without_a_gradient_are_attacked_through_their_labels(monkeypatch):
+def test_tensors_that_a_model_keeps_under_no_grad_have_no_graph():
+    model, images, labels = create_linear_case(16)
+    attack = Attack(create_inference_function(model, history := []), method="screen", eps=EPS)
+    assert "early-logit screen" in attack.run(images, labels).attacks
+    assert not any(each.requires_grad for each in history)
+
+
+@pytest.mark.parametrize(
+    "defend",
+    [
+        lambda f: torch.inference_mode()(f),
+        lambda f: torch.no_grad()(lambda x: f(x + 1e-4 * (1e8 * x).sin())),
+        lambda f: torch.no_grad()(lambda x: f(x + 0 * x.unique().sum())),
+    ],
+    ids=["inference_mode", "useless_gradient", "no_derivative"],
+)
+def test_misleading_scores_without_a_gradient_are_attacked_through_their_labels(
+    monkeypatch, defend
+):
     monkeypatch.setattr(queries, "DECISION_QUERY_COUNT", 500)
     model, images, labels = create_linear_case(10)
-    defended = torch.inference_mode()(assets.ReversedMargin(model).forward)
+    defended = defend(assets.ReversedMargin(model).forward)
     expected = count_exactly(model, images, labels, 0.04)[1]
     assert evaluate_batch(defended, images, labels, 0.05).robust[0.05] <= expected < 3
 

@@ -22,7 +22,7 @@ from .job import Batch, Job
 from .reporting.examples import EXAMPLE_COUNT, create_examples
 from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
-from .storage.records import Records, merge_records
+from .storage.records import Batching, Records, merge_records
 
 
 def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor) -> None:
@@ -30,12 +30,14 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
     example_count = len(finished.examples)
-    batches = split_shard(job, context, remaining)
-    if finished.batching:
-        _restore_batching(job, context, *finished.batching)
-        original = split_shard(job, context, np.arange(len(job.names)))
-        pending = set(remaining.tolist())
-        batches = [rest for each in original if (rest := sorted(pending.intersection(each)))]
+    if finished.batching and job.arguments.batch_size is None:
+        job.batch_size = finished.batching.batch_size
+    batching = Batching(job.batch_size, context.world_size)
+    _validate_batching(finished, batching, finished.batching)
+    # The batches of an uninterrupted run, less the finished images.
+    pending = set(remaining.tolist())
+    all_batches = split_shard(job, context, np.arange(len(job.names)))
+    batches = [indices for each in all_batches if (indices := sorted(pending.intersection(each)))]
     if len(remaining) < len(job.names) and context.rank == 0:
         finished_count = len(job.names) - len(remaining)
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
@@ -44,22 +46,21 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         nonlocal example_count
         records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
         example_count += len(records.examples)
-        records.batching = None if records.is_independent else [job.batch_size, context.world_size]
+        # Batches of one image have not shown whether the model mixes samples.
+        _validate_batching(records, batching, finished.batching)
+        records.batching = batching
         return records, adversarial
 
     process_batches(job, checkpoint, batches, attack_next, encoders)
 
 
-def _restore_batching(
-    job: Job, context: DistributedContext, batch_size: int, world_size: int
-) -> None:
-    if job.arguments.batch_size not in (None, batch_size) or context.world_size != world_size:
+def _validate_batching(records: Records, current: Batching, stored: Batching | None) -> None:
+    if stored and stored != current and not records.is_independent:
         raise ValueError(
             "the model's output for an image depends on its batch, and the interrupted run had "
-            f"--batch-size {batch_size} and a process count of {world_size}. Resume it with those, "
-            "or pass --overwrite to discard it"
+            f"--batch-size {stored.batch_size} and a process count of {stored.process_count}. "
+            "Resume it with those, or pass --overwrite to discard it"
         )
-    job.batch_size = batch_size
 
 
 def split_shard(job: Job, context: DistributedContext, indices: np.ndarray) -> list[Sequence[int]]:
@@ -69,7 +70,7 @@ def split_shard(job: Job, context: DistributedContext, indices: np.ndarray) -> l
 def process_batches(
     job: Job,
     checkpoint: Checkpoint,
-    batches: list[Sequence[int]],
+    batches: Sequence[Sequence[int]],
     attack: Callable[[Batch], tuple[Records, dict[str, Tensor]]],
     encoders: Executor,
     key: str = "",
@@ -95,7 +96,9 @@ def process_batches(
         pending_save.result()
 
 
-def _prefetch_batches(job: Job, batches: list[Sequence[int]], reader: Executor) -> Iterator[Batch]:
+def _prefetch_batches(
+    job: Job, batches: Sequence[Sequence[int]], reader: Executor
+) -> Iterator[Batch]:
     upcoming: Future[Batch] | None = None
     for batch_indices in chain(batches, [()]):
         current, upcoming = upcoming, reader.submit(job.load_images, batch_indices)

@@ -142,5 +142,4 @@ def _create_part(job: Job, rows: list[Row], stored: dict[str, Any]) -> dict[str,
         "examples": [each for each in stored.get("examples", []) if each["file"] in names],
         "notes": stored.get("notes", []),
         "seconds": stored.get("seconds", 0.0),
-        "batching": None,
     }

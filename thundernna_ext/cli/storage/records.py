@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,13 @@ _TENSOR_COLUMNS = {"index": "indices", "label": "labels", "clean": "clean_predic
 }
 
 
+class Batching(NamedTuple):
+    """Determines which images share a batch."""
+
+    batch_size: int
+    process_count: int
+
+
 @dataclass
 class Records:
     """The columns `verdicts` and `predictions` are [N, B], over the budgets of every series."""
@@ -30,9 +37,7 @@ class Records:
     examples: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
-    batching: list[int] | None = (
-        None  # The batch size and the process count, if results depend on them.
-    )
+    batching: Batching | None = None  # That of the first batch.
 
     @classmethod
     def from_results(cls, all_results: Sequence[SampleResults]) -> Records:
@@ -54,9 +59,8 @@ class Records:
             for name, cells in value["columns"].items()
         }
         skipped = {int(index): reason for index, reason in value["skipped"].items()}
-        return cls(
-            columns, skipped, value["examples"], value["notes"], value["seconds"], value["batching"]
-        )
+        batching = Batching(*value["batching"]) if value.get("batching") else None
+        return cls(columns, skipped, value["examples"], value["notes"], value["seconds"], batching)
 
     @property
     def is_independent(self) -> bool:

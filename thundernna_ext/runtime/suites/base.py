@@ -19,7 +19,7 @@ from ..strategy import Strategy
 # On a randomized model the search ends only once this fraction of the passes is fooled, so that a
 # success holds on other draws, and under a plurality vote too.
 _SEARCH_QUORUM = 0.8
-# A fuller batch gains too little to risk the passes of targets that a success would have skipped.
+# More rows barely raise the throughput, and add passes for targets that a success would skip.
 _MAX_REPEATED_ROW_COUNT = 256
 
 
@@ -133,15 +133,15 @@ class SuiteState:
         return Stage(steering, options, samples, *arguments).run()
 
     def _merge_(
-        self, name: str, index: Tensor, result: Outcome, steering: AttackContext, is_open: Tensor
+        self, name: str, index: Tensor, result: Outcome, steering: AttackContext, can_update: Tensor
     ) -> None:
-        """Only the rows of `index` with `is_open` may take a better point."""
+        """Only the rows of `index` with `can_update` may take a better point."""
         outcome = self.outcome
         outcome.add_work_(index, result)
         is_better = result.success.clone()
         if not steering.has_own_scores:
             is_better |= result.best_margin > outcome.best_margin[index]
-        outcome.take_points_(index, result, is_better & is_open)
+        outcome.take_points_(index, result, is_better & can_update)
         self._name_successes_(name)
 
     def _name_successes_(self, name: str) -> None:

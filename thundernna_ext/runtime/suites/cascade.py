@@ -115,8 +115,9 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     run_decision(state, is_flat, queries.FULL_QUERY_COUNT)
     needs_queries = (~has_gradient | state.context.spec.has_missing_gradient) & ~is_flat
     run_hybrid(needs_queries, queries.FULL_QUERY_COUNT, False)
-    if has_decision_attack(state):  # Without any gradient, nothing shows whether scores mislead.
-        run_decision(state, ~has_gradient & ~is_flat, queries.DECISION_QUERY_COUNT)
+    if has_decision_attack(state):  # Without a gradient of their own, the scores may mislead.
+        needs_labels = ~has_gradient | (state.context.spec.is_differentiable is False)
+        run_decision(state, needs_labels & ~is_flat, queries.DECISION_QUERY_COUNT)
     for query_count, is_warm, threshold in _QUERY_STAGES:
         is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
         run_hybrid(has_unreliable_gradient & is_eligible, query_count, is_warm)
