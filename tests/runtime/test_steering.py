@@ -13,7 +13,7 @@ from tests.models.interfaces import evaluate_batch
 from tests.models.linear import EPS, count_by_evaluation, count_exactly, create_linear_case
 from tests.models.test_model_state import get_state
 from thundernna_ext import Attack, adversarial_loss, attack, find_min_perturbation
-from thundernna_ext.runtime.suites import queries
+from thundernna_ext.runtime.suites import cascade, queries
 
 
 def create_inference_function(model, history):
@@ -62,6 +62,25 @@ def test_no_grad_does_not_hide_the_logits_under_l1():
     expected, actual = (each.run(images, labels) for each in attacks)
     assert torch.equal(actual.success, expected.success) and 3 < expected.success.sum() < 16
     assert "early-logit screen" in actual.attacks and "square" not in actual.attacks
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: torch.from_numpy(x.numpy()), lambda x: x * 2**20 // 1 / 2**20]
+)
+def test_a_gradient_that_only_some_passes_have_stops_no_attack(step):
+    model, images, labels = create_linear_case(16)
+    defended = torch.no_grad()(lambda x: model(step(x) if len(x) > 4 else x))
+    assert (
+        count_by_evaluation(defended, images, labels)[1] < count_exactly(model, images, labels)[0]
+    )
+
+
+def test_the_screen_makes_queries_behind_a_useless_substitute_gradient(monkeypatch):
+    monkeypatch.setattr(cascade, "_FIRST_QUERY_COUNT", 100)
+    model, images, labels = create_linear_case(16)
+    defended = torch.no_grad()(lambda x: model(x + 1e-4 * (1e8 * x).sin()))
+    result = Attack(defended, method="screen", eps=EPS).run(images, labels)
+    assert (result.forward_passes - result.gradient_passes)[~result.success].min() > 100
 
 
 def test_tensors_that_a_model_keeps_under_no_grad_have_no_graph():

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from thundernna_ext.evaluation import Evaluator
 from thundernna_ext.evaluation.batches import get_pool_size
+from thundernna_ext.evaluation.clean import probe_batch
+from thundernna_ext.models import ModelSession
 
 from .inputs import fingerprint, labels
 from .inputs.archive import ArchiveDataset
@@ -136,6 +138,15 @@ class Job:
             return convert_to_float(pixels)
         mean, std = self._normalization
         return (convert_to_float(pixels) - mean) / std
+
+    def probe_independence(self) -> bool:
+        """Whether the model's output for an image is the same in any batch."""
+        noise = torch.rand(3, *self.first_image.shape, generator=torch.Generator().manual_seed(0))
+        pixels, series = torch.cat([self.first_image[None], noise.to(self.device)]), self.series[0]
+        options = replace(series.evaluator.attack.options, max_queries=None, surrogate=None)
+        session = ModelSession(series.evaluator.model.model)  # Its passes belong to no result.
+        images = self.convert_to_inputs(pixels, series.space)
+        return probe_batch(session, options, images, None).is_independent
 
     def convert_to_pixels(self, inputs: Tensor, space: str) -> Tensor:
         """Invert `convert_to_inputs`, to floats where 0 is black and 1 is white."""

@@ -30,10 +30,8 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
     example_count = len(finished.examples)
-    if finished.batching and job.arguments.batch_size is None:
-        job.batch_size = finished.batching.batch_size
-    batching = Batching(job.batch_size, context.world_size)
-    _validate_batching(finished, batching, finished.batching)
+    batching = _select_batching(job, context, finished)
+    job.batch_size = batching.batch_size
     # The batches of an uninterrupted run, less the finished images.
     pending = set(remaining.tolist())
     all_batches = split_shard(job, context, np.arange(len(job.names)))
@@ -46,21 +44,25 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         nonlocal example_count
         records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
         example_count += len(records.examples)
-        # Batches of one image have not shown whether the model mixes samples.
-        _validate_batching(records, batching, finished.batching)
         records.batching = batching
         return records, adversarial
 
     process_batches(job, checkpoint, batches, attack_next, encoders)
 
 
-def _validate_batching(records: Records, current: Batching, stored: Batching | None) -> None:
-    if stored and stored != current and not records.is_independent:
+def _select_batching(job: Job, context: DistributedContext, finished: Records) -> Batching:
+    """A model that mixes samples keeps that of `finished`, whose batches may be too small to have
+    shown that it does."""
+    requested, stored = Batching(job.batch_size, context.world_size), finished.batching
+    if not stored or stored == requested or (finished.is_independent and job.probe_independence()):
+        return requested
+    if Batching(job.arguments.batch_size or stored.batch_size, context.world_size) != stored:
         raise ValueError(
             "the model's output for an image depends on its batch, and the interrupted run had "
             f"--batch-size {stored.batch_size} and a process count of {stored.process_count}. "
             "Resume it with those, or pass --overwrite to discard it"
         )
+    return stored
 
 
 def split_shard(job: Job, context: DistributedContext, indices: np.ndarray) -> list[Sequence[int]]:

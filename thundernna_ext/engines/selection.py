@@ -141,7 +141,7 @@ class EngineSelector:
             )
 
     def _count_rows(self) -> int:
-        """The samples in a typical pass of this call."""
+        """The number of samples in a typical pass of this call."""
         return min(self.chunk_size, len(self.samples))
 
     def _limit_chunk_size(self, limit: int) -> None:

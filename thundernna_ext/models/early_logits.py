@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._native import private_api
-from ..core.errors import logger
 from .adapter import ModelAdapter
 from .gradients import is_gradient_refusal
-from .hidden_graph import HiddenGraph
+from .hidden_graph import call_with_hidden_graph
 from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name, iterate_tensors
 from .spec import OutputFormat
 
@@ -52,13 +51,9 @@ class EarlyLogits:
         self.is_found = False
 
     def __call__(self, x: Tensor, **model_kwargs: Any) -> Tensor:
-        if not (self._hides_graph and x.requires_grad):
-            return self._read_logits(x, model_kwargs)
-        graph = HiddenGraph()
-        alias = graph.create_alias(x)
-        with graph:
-            logits = self._read_logits(alias, model_kwargs)
-        return graph.get_source(logits)
+        if self._hides_graph and x.requires_grad:
+            return call_with_hidden_graph(lambda alias: self._read_logits(alias, model_kwargs), x)
+        return self._read_logits(x, model_kwargs)
 
     def _read_logits(self, x: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
         counts = (1, 2) if self._column_count <= 2 else (self._column_count,)
@@ -76,15 +71,10 @@ class EarlyLogits:
 
 def read_early_logits(adapter: ModelAdapter, x: Tensor, kwargs: Any) -> ModelAdapter | None:
     """An adapter for those logits, if a pass on `x` finds them and they have a gradient."""
+    early = None
     if adapter.spec.is_differentiable is False:
-        try:
-            if (early := _probe_logits(adapter, x, kwargs, hides_graph=True)) is not None:
-                return early
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            logger.info("No gradient passes through the model's no_grad: %s", error)
-    return _probe_logits(adapter, x, kwargs, hides_graph=False)
+        early = _probe_logits(adapter, x, kwargs, hides_graph=True)
+    return early or _probe_logits(adapter, x, kwargs, hides_graph=False)
 
 
 def _probe_logits(
@@ -103,6 +93,5 @@ def _probe_logits(
     logits = early(x := x.detach().requires_grad_(), kwargs)
     if not (readers[0].is_found and early.spec.is_differentiable):
         return None
-    if hides_graph:  # The model's operations were not chosen to have derivatives.
-        torch.autograd.grad(logits, x, torch.ones_like(logits))
-    return early
+    weights = torch.arange(logits.shape[1]).to(logits).expand_as(logits)  # Their sum may be fixed.
+    return early if not hides_graph or torch.autograd.grad(logits, x, weights)[0].any() else None

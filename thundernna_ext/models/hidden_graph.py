@@ -1,5 +1,6 @@
 """Records an autograd graph through a model's own `no_grad`, without the model seeing it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from .._native.private_api import pytree
+from ..core.errors import logger
 from .operations import TensorTable, get_operation_name, iterate_tensors
 
 
@@ -15,7 +17,7 @@ def _copy_values(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-class HiddenGraph(TorchFunctionMode):
+class _HiddenGraph(TorchFunctionMode):
     """The model receives detached aliases, and each operation runs on their sources instead. So its
     code behaves as it does without gradients, and no tensor that it keeps has a graph."""
 
@@ -53,3 +55,31 @@ class HiddenGraph(TorchFunctionMode):
             return None if result is None else args[0]
         has_tensors = any(True for _ in iterate_tensors([result]))
         return pytree.tree_map_only(Tensor, self.create_alias, result) if has_tensors else result
+
+
+class _HiddenGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        graph, context.x = _HiddenGraph(), x.detach().requires_grad_()
+        with torch.enable_grad():
+            alias = graph.create_alias(context.x.clone())
+            with graph:
+                output = function(alias)
+        context.output = graph.get_source(output)
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        try:
+            return torch.autograd.grad(context.output, context.x, grad_outputs)[0], None
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            logger.info("No gradient passes through the model's no_grad: %s", error)
+            return torch.zeros_like(context.x), None
+
+
+def call_with_hidden_graph(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, with a gradient. That is zero in a pass whose operations have no derivative,
+    which code under `no_grad` does not promise."""
+    return _HiddenGradient.apply(x, function)

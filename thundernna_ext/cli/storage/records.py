@@ -37,7 +37,7 @@ class Records:
     examples: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
-    batching: Batching | None = None  # That of the first batch.
+    batching: Batching | None = None  # Of the run that attacked the first of these images.
 
     @classmethod
     def from_results(cls, all_results: Sequence[SampleResults]) -> Records:

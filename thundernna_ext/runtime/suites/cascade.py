@@ -47,13 +47,11 @@ class Screen(Suite):
 
     def run_stages(self, state: SuiteState) -> None:
         _describe_defenses(state)
-        has_gradient = False
         for steering in iterate_steerings(state):
             GradientStages(state, steering).run_screen()
-            has_gradient = True
-        if not has_gradient and state.context.spec.is_label_only:
+        if state.context.spec.is_label_only:
             run_decision(state, None, _FIRST_QUERY_COUNT)
-        elif not has_gradient:
+        elif state.context.spec.is_differentiable is False:  # A substitute gradient may be useless.
             run_square(state, None, _FIRST_QUERY_COUNT)
 
 
@@ -116,8 +114,8 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     needs_queries = (~has_gradient | state.context.spec.has_missing_gradient) & ~is_flat
     run_hybrid(needs_queries, queries.FULL_QUERY_COUNT, False)
     if has_decision_attack(state):  # Without a gradient of their own, the scores may mislead.
-        needs_labels = ~has_gradient | (state.context.spec.is_differentiable is False)
-        run_decision(state, needs_labels & ~is_flat, queries.DECISION_QUERY_COUNT)
+        needs_decision = ~has_gradient | (state.context.spec.is_differentiable is False)
+        run_decision(state, needs_decision & ~is_flat, queries.DECISION_QUERY_COUNT)
     for query_count, is_warm, threshold in _QUERY_STAGES:
         is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
         run_hybrid(has_unreliable_gradient & is_eligible, query_count, is_warm)
