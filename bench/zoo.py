@@ -54,6 +54,7 @@ ZOO = {
         assets.load_manifold_resnet18, _load_cifar10, 8 / 255, TUNING, count=40, chunk_size=40
     ),
     "logit_squeezing": _describe_trained("logit_squeezing", 0.2, TUNING),
+    "trades_cnn": Entry(assets.load_trades_cnn, assets.load_mnist, 0.3, TUNING, chunk_size=100),
     "catastrophic_overfitting": _describe_trained("catastrophic_overfitting", 0.1, HELD_OUT),
     "steep_activations": _describe_trained("steep_activations", 0.1, HELD_OUT),
     "distillation": _describe_trained("distillation", 0.1, HELD_OUT),
@@ -62,7 +63,6 @@ ZOO = {
         "hundred_classes", 0.05, HELD_OUT, load_samples=_load_digit_pairs
     ),
     "perceptron_l2": _describe_trained("perceptron", 1.5, HELD_OUT, "l2"),
-    "trades_cnn": Entry(assets.load_trades_cnn, assets.load_mnist, 0.3, HELD_OUT, chunk_size=100),
     "robust_preact18": Entry(
         assets.load_robust_preact18, _load_cifar10, 8 / 255, HELD_OUT, count=8, chunk_size=8
     ),

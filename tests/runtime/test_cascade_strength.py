@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests import assets
 from thundernna_ext import Attack, evaluate
 from thundernna_ext.runtime.audit import SAMPLE_COUNT, draw_survivors
+from thundernna_ext.runtime.suites import Cascade
 
 
 @pytest.mark.parametrize(
@@ -31,3 +33,12 @@ def test_the_cascade_leaves_no_more_digits_than_autoattack(robust_cnn, device):
     images, labels = assets.load_mnist(200)
     result = Attack(robust_cnn.to(device), eps=0.3, method="cascade", seed=0).run(images, labels)
     assert (~result.success).sum() / 2 <= 80.5
+
+
+def test_a_low_gain_of_the_first_square_run_is_measured_again(data_dir, monkeypatch):
+    """AutoAttack's Square fools these digits, and the first 100 queries gain little on them."""
+    monkeypatch.setattr(Cascade, "is_audited", False)
+    indices = torch.tensor([239, 765, 792])
+    images, labels = (each[indices] for each in assets.load_mnist(800))
+    attack = Attack(assets.load_trades_cnn(), method="cascade", eps=0.3, seed=0)
+    assert attack.run(images, labels, indices=indices).success.all()

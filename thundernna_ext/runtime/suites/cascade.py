@@ -5,6 +5,7 @@ runtime/audit.py tests that shortcut afterwards. docs/cascade.md describes both.
 
 from torch import Tensor
 
+from ...ops.broadcast import copy_where_
 from . import queries
 from .base import Suite, SuiteState
 from .gradient_stages import GradientStages, compute_ratio
@@ -15,6 +16,8 @@ from .steering import STRAIGHT_THROUGH, iterate_steerings
 _MISLEADING_GAIN = 0.45
 _MISLEADING_FACTOR = 4  # It multiplies the thresholds for such a sample.
 _FIRST_QUERY_COUNT = 100
+# That run's gain is noisy, so a sample under this ratio gets a second, with twice the queries.
+_RETEST_RATIO, _RETEST_GAIN = 0.5, 0.55
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
 # ratio under which a sample with an unreliable gradient is eligible.
 _QUERY_STAGES = (
@@ -98,8 +101,13 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
         return
     first = run_square(state, None, _FIRST_QUERY_COUNT)
     has_unreliable_gradient = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
+    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
+    second = run_square(state, is_near & ~has_unreliable_gradient, 2 * _FIRST_QUERY_COUNT)
+    has_unreliable_gradient |= second.margin - initial > _RETEST_GAIN * gradient_gain
+    start = second.points.clone()
+    copy_where_(start, first.points, first.margin >= second.margin)
     for stages in all_stages:
-        stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, first.points)
+        stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, start)
         if not stages.steering.prefix:
             stages.run_unpromising_targets(has_unreliable_gradient)
             stages.run_escalation(_MISLEADING_FACTOR, has_unreliable_gradient)
