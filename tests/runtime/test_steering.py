@@ -75,12 +75,23 @@ def test_a_gradient_that_only_some_passes_have_stops_no_attack(step):
     )
 
 
-def test_the_screen_makes_queries_behind_a_useless_substitute_gradient(monkeypatch):
+def test_the_screen_makes_queries_behind_an_uninformative_substitute_gradient(monkeypatch):
     monkeypatch.setattr(cascade, "_FIRST_QUERY_COUNT", 100)
     model, images, labels = create_linear_case(16)
     defended = torch.no_grad()(lambda x: model(x + 1e-4 * (1e8 * x).sin()))
     result = Attack(defended, method="screen", eps=EPS).run(images, labels)
     assert (result.forward_passes - result.gradient_passes)[~result.success].min() > 100
+
+
+def test_a_zero_gradient_of_the_first_sample_does_not_affect_the_others():
+    model, images, labels = create_linear_case(16)
+    images[0] = 0
+    defended = torch.no_grad()(lambda x: model(x.relu()))
+    labels[0] = defended(images).argmax(1)[0]
+    assert (
+        "early-logit screen"
+        in Attack(defended, method="screen", eps=EPS).run(images, labels).attacks
+    )
 
 
 def test_tensors_that_a_model_keeps_under_no_grad_have_no_graph():
@@ -97,7 +108,7 @@ def test_tensors_that_a_model_keeps_under_no_grad_have_no_graph():
         lambda f: torch.no_grad()(lambda x: f(x + 1e-4 * (1e8 * x).sin())),
         lambda f: torch.no_grad()(lambda x: f(x + 0 * x.unique().sum())),
     ],
-    ids=["inference_mode", "useless_gradient", "no_derivative"],
+    ids=["inference_mode", "uninformative_gradient", "no_derivative"],
 )
 def test_misleading_scores_without_a_gradient_are_attacked_through_their_labels(
     monkeypatch, defend

@@ -139,9 +139,10 @@ class Job:
         mean, std = self._normalization
         return (convert_to_float(pixels) - mean) / std
 
-    def probe_independence(self) -> bool:
-        """Whether the model's output for an image is the same in any batch."""
-        noise = torch.rand(3, *self.first_image.shape, generator=torch.Generator().manual_seed(0))
+    def probe_independence(self, image_count: int) -> bool:
+        """Whether the model's output for an image is the same in a batch of `image_count`."""
+        shape = image_count - 1, *self.first_image.shape
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         pixels, series = torch.cat([self.first_image[None], noise.to(self.device)]), self.series[0]
         options = replace(series.evaluator.attack.options, max_queries=None, surrogate=None)
         session = ModelSession(series.evaluator.model.model)  # Its passes belong to no result.

@@ -51,10 +51,13 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
 
 
 def _select_batching(job: Job, context: DistributedContext, finished: Records) -> Batching:
-    """A model that mixes samples keeps that of `finished`, whose batches may be too small to have
-    shown that it does."""
+    """A model that mixes samples keeps the batch size and the process count of `finished`. Its
+    batches may have been too small to show that, so the model is probed."""
     requested, stored = Batching(job.batch_size, context.world_size), finished.batching
-    if not stored or stored == requested or (finished.is_independent and job.probe_independence()):
+    if not stored or stored == requested:
+        return requested
+    image_count = min(max(requested.batch_size, min(stored.batch_size, 2)), 4)
+    if finished.is_independent and job.probe_independence(image_count):
         return requested
     if Batching(job.arguments.batch_size or stored.batch_size, context.world_size) != stored:
         raise ValueError(

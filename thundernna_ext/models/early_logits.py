@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -71,10 +70,10 @@ class EarlyLogits:
 
 def read_early_logits(adapter: ModelAdapter, x: Tensor, kwargs: Any) -> ModelAdapter | None:
     """An adapter for those logits, if a pass on `x` finds them and they have a gradient."""
-    early = None
-    if adapter.spec.is_differentiable is False:
-        early = _probe_logits(adapter, x, kwargs, hides_graph=True)
-    return early or _probe_logits(adapter, x, kwargs, hides_graph=False)
+    early = _probe_logits(adapter, x, kwargs, hides_graph=False)
+    if early is None and adapter.spec.is_differentiable is False:
+        return _probe_logits(adapter, x, kwargs, hides_graph=True)
+    return early
 
 
 def _probe_logits(
@@ -90,8 +89,5 @@ def _probe_logits(
     early = adapter.wrap_model(wrap, None)
     early.model, early.output = readers[0], "logits"  # Passes without a gradient read them too.
     early.spec = replace(early.spec, output=OutputFormat(column_count=column_count))
-    logits = early(x := x.detach().requires_grad_(), kwargs)
-    if not (readers[0].is_found and early.spec.is_differentiable):
-        return None
-    weights = torch.arange(logits.shape[1]).to(logits).expand_as(logits)  # Their sum may be fixed.
-    return early if not hides_graph or torch.autograd.grad(logits, x, weights)[0].any() else None
+    early(x.detach().requires_grad_(), kwargs)
+    return early if readers[0].is_found and early.spec.is_differentiable else None

@@ -80,6 +80,6 @@ class _HiddenGradient(torch.autograd.Function):
 
 
 def call_with_hidden_graph(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`function(x)`, with a gradient. That is zero in a pass whose operations have no derivative,
-    which code under `no_grad` does not promise."""
+    """`function(x)`, with a gradient. The gradient is zero in a pass that has an operation without
+    a derivative."""
     return _HiddenGradient.apply(x, function)

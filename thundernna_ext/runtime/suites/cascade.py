@@ -16,7 +16,8 @@ from .steering import STRAIGHT_THROUGH, iterate_steerings
 _MISLEADING_GAIN = 0.45
 _MISLEADING_FACTOR = 4  # It multiplies the thresholds for such a sample.
 _FIRST_QUERY_COUNT = 100
-# That run's gain is noisy, so a sample under this ratio gets a second, with twice the queries.
+# The first run's gain is noisy. Samples under _RETEST_RATIO get a second run with twice the
+# queries, for which _RETEST_GAIN replaces _MISLEADING_GAIN.
 _RETEST_RATIO, _RETEST_GAIN = 0.5, 0.55
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
 # ratio under which a sample with an unreliable gradient is eligible.
@@ -46,7 +47,7 @@ def _describe_defenses(state: SuiteState) -> None:
 
 
 class Screen(Suite):
-    """The cascade's first stage alone."""
+    """The cascade's first stage, and its first queries if the model has no gradient."""
 
     def run_stages(self, state: SuiteState) -> None:
         _describe_defenses(state)
@@ -54,7 +55,7 @@ class Screen(Suite):
             GradientStages(state, steering).run_screen()
         if state.context.spec.is_label_only:
             run_decision(state, None, _FIRST_QUERY_COUNT)
-        elif state.context.spec.is_differentiable is False:  # A substitute gradient may be useless.
+        elif state.context.spec.is_differentiable is False:  # A substitute may be uninformative.
             run_square(state, None, _FIRST_QUERY_COUNT)
 
 
