@@ -31,6 +31,9 @@ class ThreatModel(ABC):
     numbers that they repeat, or None if they differ between elements. `eps` and `step_size` are
     float64 [N]."""
 
+    title: ClassVar[str] = "Custom"  # For reports, as is what a budget measures.
+    budget_description: ClassVar[str] = "the size of the change"
+    is_discrete: ClassVar[bool] = False  # A budget is a whole number, and limits no value's change.
     is_elementwise: ClassVar[bool] = False  # The budget constrains each element separately.
     is_sparse: ClassVar[bool] = False  # APGD takes top-k steps, and suites restart more often.
     smoke_test_eps: ClassVar[float] = 1.0  # A small budget for a 3x10x10 image.
