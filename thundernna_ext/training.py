@@ -118,7 +118,7 @@ def _create_batch(
     is_one_step = options.method in ("thundernna", "fgsm") and options.steps == 1
     if is_one_step and arguments.get("random_start") is not False:
         options.random_start = True
-        if options.step_size is None:
+        if options.step_size is None and not options.threat_model_type.is_discrete:
             options.step_size = 1.25 * validate_amount("eps", eps, images)
     strategy = TradesStrategy(options) if is_trades else None
     call = run_attack(model, options, images, BatchArguments(labels), False, True, strategy)

@@ -20,6 +20,7 @@ from ..ops.step import launch_step
 from ..ops.validation import FLOAT_DTYPES, Amount
 from .options import AttackOptions
 from .state import Samples
+from .threat_models.support import SupportThreatModel
 
 LEVEL_TOLERANCE = 1e-4  # 4/255 in float32 is slightly under four levels.
 _UNBOUNDED = (-math.inf, math.inf)
@@ -61,7 +62,9 @@ class InputCodec:
             self.bounds = tuple(self.align_features("bounds", bound) for bound in self.bounds)
         self.is_identity = not (self.is_quantized or options.normalized) and self.scale is None
         self.threat_model = options.threat_model_type(
-            *self._create_flat_bounds(is_uniform), self.bounds if is_uniform else None
+            *self._create_flat_bounds(is_uniform),
+            self.bounds if is_uniform else None,
+            self.sample_shape,
         )
         is_elementwise = self.threat_model.is_elementwise
         self.has_whole_levels = self.is_uint8 and is_elementwise and self.scale is None
@@ -107,6 +110,8 @@ class InputCodec:
 
     def round_budget(self, eps: Any) -> Any:
         """uint8 values move by whole levels, so an L-infinity budget loses its fraction of one."""
+        if self.threat_model.is_discrete:
+            return eps.floor() if isinstance(eps, Tensor) else eps // 1
         return (eps * 255 + LEVEL_TOLERANCE) // 1 / 255 if self.has_whole_levels else eps
 
     def decode(self, images: Tensor) -> Tensor:
@@ -140,6 +145,8 @@ class InputCodec:
         if self.is_identity:
             return x
         images = samples.images
+        if self.threat_model.is_discrete:
+            return self.round_to_stored(x, origin, images).where(x != origin, images)
         if not self.threat_model.is_elementwise:
             return self._encode_largest_feasible(x - origin, origin, samples)
         stored, gain = self.round_to_stored(x, origin, images), self._get_gain()
@@ -181,12 +188,14 @@ class InputCodec:
         distance = self.threat_model.compute_distance(
             (delta if gain is None else delta / gain).flatten(1)
         )
-        return distance / 255 if self.is_uint8 else distance
+        return distance / 255 if self.is_uint8 > self.threat_model.is_discrete else distance
 
     def compute_max_distance(self, images: Tensor) -> Tensor:
         """A budget that reaches every corner of the bounds. An unbounded element counts with twice
         the sample's largest magnitude, or with 1 if that is more."""
         threat_model, origin = self.threat_model, self.decode(images).flatten(1).double()
+        if isinstance(threat_model, SupportThreatModel):
+            return torch.full_like(origin[:, 0], threat_model.max_distance)
         reach = (threat_model.high - origin).maximum(origin - threat_model.low)
         substitute = (2 * origin.abs().amax(1, keepdim=True)).clamp_min(1)
         return threat_model.compute_distance(reach.where(reach < 1e30, substitute))

@@ -117,6 +117,11 @@ class AttackOptions:
                 validate_amount(name, getattr(self, name), _NO_SAMPLES)
         self.bounds = _parse_bounds(self.bounds)
         if self.eps_scale is not None:
+            if self.threat_model_type.is_discrete:
+                raise ValueError(
+                    f"norm={self.norm!r} does not limit how far a value moves, so it takes no "
+                    "eps_scale: pass per-feature bounds, or a mask"
+                )
             self.eps_scale = _parse_features("eps_scale", self.eps_scale)
             if not (self.eps_scale.isfinite() & (self.eps_scale >= 0)).all():
                 raise ValueError("eps_scale must hold finite numbers of at least 0")

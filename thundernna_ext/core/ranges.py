@@ -55,7 +55,7 @@ def validate_ranges(codec: InputCodec, images: Tensor, min_eps: float, max_eps: 
         )
     if not is_uniform:
         _validate_features(codec, images, tolerance, remedy)
-    if min_eps < spacing:
+    if min_eps < spacing and not codec.threat_model.is_discrete:
         conversion = {torch.uint8: ".float() / 255", torch.float32: ".double()"}
         raise ValueError(
             f"eps={min_eps:g} is under the spacing of {images.dtype} pixels (one level is "

@@ -55,6 +55,10 @@ class Apgd(Method):
         super().__init__(options, threat_model)
         self.windows = _create_windows(self.steps, threat_model.low.device)
 
+    @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return True
+
     @classmethod
     def select_variant(cls, options: AttackOptions) -> type[Method]:
         if not options.threat_model_type.is_sparse:
@@ -89,3 +93,7 @@ class TargetedApgd(Apgd):
 
     target_count = 9
     own_loss = "dlr"
+
+    @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return not threat_model.is_discrete

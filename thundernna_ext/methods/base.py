@@ -42,7 +42,7 @@ class Method(ABC):
 
     @staticmethod
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
-        return True
+        return not threat_model.is_discrete
 
     @classmethod
     def validate_options(cls, options: AttackOptions) -> None:
@@ -56,6 +56,8 @@ class Method(ABC):
                 f"method={options.method!r} has its own loss: leave out loss={options.loss!r}, "
                 'or use method="apgd"'
             )
+        if options.step_size is not None and options.threat_model_type.is_discrete:
+            raise ValueError(f"norm={options.norm!r} has no step size: leave out step_size")
         if options.step_size is not None and not cls.has_step_size:
             raise ValueError(f"method={options.method!r} has no step size: leave out step_size")
 

@@ -27,6 +27,10 @@ class GradientAscent(Method):
         self.multipliers = _create_schedule(type(self), self.steps, threat_model.low.device)
 
     @staticmethod
+    def supports_norm(threat_model: type[ThreatModel]) -> bool:
+        return True
+
+    @staticmethod
     def get_multiplier(progress: float) -> float:
         """The step size's multiplier after this fraction of the steps."""
         return 1.0

@@ -64,9 +64,8 @@ class SquareState(TensorBatch):
     windows: Tensor
 
 
-class Square(Method):
-    """Each step redraws the perturbation in one window, and keeps it if the loss rises.
-    In an untargeted attack on a classifier, the margin replaces the default loss."""
+class RandomSearch(Method):
+    """Each step changes a part of the perturbation, and keeps it if the loss rises."""
 
     default_steps = PUBLISHED_STEPS
     default_random_start = True
@@ -77,14 +76,36 @@ class Square(Method):
 
     def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
         super().__init__(options, threat_model)
-        assert threat_model.square_power is not None
-        self.power, self.random_start = threat_model.square_power, options.random_start
         if not options.objective_type.is_classifier:  # The loss matters beyond the first error.
             self.early_stop = options.early_stop
 
+    def query_(self, state: BatchState, oracle: LossOracle, accepted_loss: Tensor) -> Tensor:
+        """Scores and records `state.x`, and returns its loss. In an untargeted attack on a
+        classifier, the margin replaces the default loss."""
+        evaluation = oracle.evaluate(state, with_gradient=False)
+        self.track_(state, oracle, evaluation)
+        oracle.codec.threat_model.update_(state)
+        objective, loss = oracle.objective, evaluation.loss
+        if objective.is_classifier and objective.loss == "ce" and not objective.targeted:
+            # As published: the log-odds spread the queries over classes that cannot all win.
+            loss = evaluation.margin if objective.criterion is None else loss
+        if objective.ranks_by_loss:  # Such a task's margin may be constant.
+            is_comparable = state.is_moving & (state.iteration > 1)
+            state.has_signal |= is_comparable & ((loss - accepted_loss).abs() > 0)
+        return loss
+
+
+class Square(RandomSearch):
+    """Each step redraws the perturbation in one window."""
+
+    def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
+        super().__init__(options, threat_model)
+        assert threat_model.square_power is not None
+        self.power, self.random_start = threat_model.square_power, options.random_start
+
     @staticmethod
     def supports_norm(threat_model: type[ThreatModel]) -> bool:
-        return threat_model.square_power is not None
+        return threat_model.square_power is not None or threat_model.is_discrete
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> SquareState:
         shape = get_image_shape(state.x.shape[1:])
@@ -104,16 +125,7 @@ class Square(Method):
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         own: SquareState = state.method_state
-        evaluation = oracle.evaluate(state, with_gradient=False)
-        self.track_(state, oracle, evaluation)
-        threat_model.update_(state)
-        objective, loss = oracle.objective, evaluation.loss
-        if objective.is_classifier and objective.loss == "ce" and not objective.targeted:
-            # As published: the log-odds spread the queries over classes that cannot all win.
-            loss = evaluation.margin if objective.criterion is None else loss
-        if objective.ranks_by_loss:  # Such a task's margin may be constant.
-            is_comparable = state.is_moving & (state.iteration > 1)
-            state.has_signal |= is_comparable & ((loss - own.accepted_loss).abs() > 0)
+        loss = self.query_(state, oracle, own.accepted_loss)
         shape = get_image_shape(state.x.shape[1:])
         square_step_(
             *(state.x, own.x_accepted, own.accepted_loss, own.windows, loss),

@@ -49,6 +49,7 @@ def validate_inputs(
     if eps is None and requires_eps:
         raise TypeError("eps is missing: pass a budget such as eps=4/255")
     eps, values = _validate_amounts("eps", 0.0 if is_unlimited else eps, images)
+    codec.threat_model.validate_budgets(values)
     min_eps, max_eps = min(filter(None, values), default=math.inf), max(values, default=0.0)
     samples = Samples(images, None, codec.round_budget(eps), clean_output=arguments.clean_output)
     if options.step_size is not None:

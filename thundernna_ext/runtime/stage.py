@@ -8,7 +8,7 @@ from ..core.batch import find_indices
 from ..core.errors import logger
 from ..core.options import AttackOptions
 from ..core.state import Samples
-from ..methods import METHODS, Method
+from ..methods import Method, select_method
 from .context import AttackContext
 from .outcome import Outcome
 from .slots import SlotLoop
@@ -34,7 +34,7 @@ class Stage:
 
     def run(self) -> Outcome:
         context, options = self.context, self.options
-        method_type = self.method_type or METHODS[options.method].select_variant(options)
+        method_type = self.method_type or select_method(options)
         if method_type.compares_outputs or not method_type.gradient_passes_per_step:
             context = context.full_precision
         engines = context.engines

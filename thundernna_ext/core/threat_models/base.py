@@ -1,6 +1,7 @@
 """The set of inputs that an attack may reach: a ball around the origin, within the bounds."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -31,22 +32,28 @@ class ThreatModel(ABC):
     numbers that they repeat, or None if they differ between elements. `eps` and `step_size` are
     float64 [N]."""
 
+    name: ClassVar[str]  # Its key in `THREAT_MODELS`.
     title: ClassVar[str] = "Custom"  # For reports, as is what a budget measures.
     budget_description: ClassVar[str] = "the size of the change"
     is_discrete: ClassVar[bool] = False  # A budget is a whole number, and limits no value's change.
     is_elementwise: ClassVar[bool] = False  # The budget constrains each element separately.
     is_sparse: ClassVar[bool] = False  # APGD takes top-k steps, and suites restart more often.
+    step_multiple: ClassVar[int] = 1  # Of the cascade's gradient steps.
     smoke_test_eps: ClassVar[float] = 1.0  # A small budget for a 3x10x10 image.
     fused_norm: ClassVar[int | None] = None  # If set, the `update_` kernel takes the step too.
     square_power: ClassVar[int | None] = None  # `power` of ops/square.py. None disables Square.
     descent_settings: ClassVar[DescentSettings | None] = None  # Requires `move_to_hyperplane`.
 
-    def __init__(self, low: Tensor, high: Tensor, bounds: Bounds | None) -> None:
-        self.low, self.high, self.bounds = low, high, bounds
+    def __init__(
+        self, low: Tensor, high: Tensor, bounds: Bounds | None, sample_shape: torch.Size
+    ) -> None:
+        self.low, self.high, self.bounds, self.sample_shape = low, high, bounds, sample_shape
 
-    @staticmethod
+    def validate_budgets(self, budgets: Collection[float]) -> None:  # noqa: B027
+        """Rejects finite budgets, or samples, that this threat model cannot have."""
+
     @abstractmethod
-    def compute_distance(delta: Tensor) -> Tensor:
+    def compute_distance(self, delta: Tensor) -> Tensor:
         """The norm of each row of `delta` [N, D]."""
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """The base of the norms that the compiled operators implement."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from .base import ThreatModel
 
 
 class LpThreatModel(ThreatModel):
-    name: ClassVar[str]  # A key of `NORMS`.
+    """Its `name` is a key of `NORMS`."""
 
     def apply_step_(
         self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Amount

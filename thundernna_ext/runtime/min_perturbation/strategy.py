@@ -10,6 +10,7 @@ from ...core.batch import find_indices, select_rows
 from ...core.objectives.classification import get_classes, rank_other_classes
 from ...core.options import AttackOptions
 from ...core.state import Samples
+from ...core.threat_models.patch import PatchThreatModel
 from ...methods.decision import Decision
 from ...methods.min_norm import BoundaryPoint, MinNormDescent
 from ..context import AttackContext
@@ -20,6 +21,7 @@ from ..strategy import Strategy
 from ..suites.base import SuiteState
 from ..suites.steering import iterate_steerings
 from ..targets import rank_by_distance
+from .counts import CountSearch
 from .decision import search_labels_
 from .line_search import LineSearch
 
@@ -32,6 +34,9 @@ _GUESS_SLACK = 1.5  # How much nearer than `rank_by_distance` suggests a class i
 _MIN_ALIGNMENT = 0.25
 _SHRINK_FACTOR = 0.97  # An untrusted distance stands once the cascade fails at this multiple of it.
 _MAX_CASCADE_COUNT = 24
+_CASCADE_NOTE = (
+    "Gradients were a poor guide for some samples, so the cascade bounded their distances."
+)
 _LINE_SEARCH_VERDICT_COUNT = 4  # What a descent leaves of `max_queries`.
 
 
@@ -41,7 +46,8 @@ class MinPerturbationStrategy(Strategy):
     requires_eps = False
 
     def resolve_options(self, options: AttackOptions) -> AttackOptions:
-        if options.threat_model_type.descent_settings is None:
+        threat_model = options.threat_model_type
+        if threat_model.descent_settings is None and not threat_model.is_discrete:
             raise ValueError(
                 f"find_min_perturbation does not support norm={options.norm!r}: pass several "
                 "budgets to evaluate instead"
@@ -106,15 +112,20 @@ class _Search:
 
     def descend_to_nearest_targets(self, index: Tensor) -> Tensor:
         """Returns whether the gradients of each sample can be trusted."""
-        spec = self.context.spec
+        spec, threat_model = self.context.spec, self.context.codec.threat_model
         if spec.is_differentiable is False:
             return torch.zeros_like(index, dtype=torch.bool)
-        if self.context.verifier.objective.targeted:
+        if isinstance(threat_model, PatchThreatModel):  # Its few budgets are tried in turn.
+            return torch.zeros_like(index, dtype=torch.bool)
+        if threat_model.is_discrete:
+            search = CountSearch(self.context, self.samples, self.outcome, self.distance)
+            is_trusted = search.run(index, self.logits[index])
+        elif self.context.verifier.objective.targeted:
             is_trusted = self._descend(index, None)
         else:
             targets, estimates = self._rank_targets(index)
             is_trusted = self._descend(index, targets[:, 0])
-            settings = self.context.codec.threat_model.descent_settings
+            settings = threat_model.descent_settings
             assert settings is not None
             max_estimate = settings.target_ratio * estimates[:, 0]
             for rank in range(1, targets.shape[1]):
@@ -144,9 +155,8 @@ class _Search:
         if not len(index):
             return
         context, outcome, cascade = self.context, self.outcome, STRATEGIES["cascade"]
-        context.notes[
-            "Gradients were a poor guide for some samples, so the cascade bounded their distances."
-        ] = None
+        if not isinstance(context.codec.threat_model, PatchThreatModel):
+            context.notes[_CASCADE_NOTE] = None
         options = cascade.resolve_options(replace(context.options, method="cascade", steps=None))
         factor = torch.full_like(self.distance[index], _SHRINK_FACTOR)
         for _ in range(_MAX_CASCADE_COUNT):
@@ -161,7 +171,8 @@ class _Search:
                 )
                 outcome.add_work_(index[rows], attacked)
                 is_broken[rows] = self._refine_successes(index[rows], attacked)
-            rows = find_indices(is_broken | (factor < _SHRINK_FACTOR))
+            nearest = context.codec.round_budget(_SHRINK_FACTOR * self.distance[index])
+            rows = find_indices(is_broken | ((factor < _SHRINK_FACTOR) & (samples.eps < nearest)))
             factor = (factor**2).clamp_min(0.5).where(is_broken, _SHRINK_FACTOR)[rows]
             index = index[rows]
             if not len(index):
@@ -232,6 +243,8 @@ class _Search:
         assert attacked.verdict is not None
         assert attacked.attack_index is not None and outcome.attack_index is not None
         self.distance[index], outcome.attack_index[index] = distance[rows], attacked.attack_index
+        if codec.threat_model.is_discrete:
+            return is_improved
         delta = codec.decode(attacked.adversarial) - codec.decode(images[rows])
         rows = find_indices(self._can_descend(index))
         delta = delta[rows]

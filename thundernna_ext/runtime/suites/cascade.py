@@ -9,7 +9,7 @@ from ...ops.broadcast import copy_where_
 from . import queries
 from .base import Suite, SuiteState
 from .gradient_stages import GradientStages, compute_ratio
-from .queries import has_decision_attack, run_decision, run_square
+from .queries import SquareRun, has_decision_attack, run_decision, run_square
 from .steering import STRAIGHT_THROUGH, iterate_steerings
 
 # Gradients mislead if the first black-box run gains this fraction of what they gained.
@@ -94,21 +94,30 @@ def _run_gradient_stages(state: SuiteState) -> list[GradientStages]:
     return all_stages
 
 
+def find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
+    """Compares the gain of short black-box runs with that of the stages so far. Returns the samples
+    on which it is too large, and the best of those runs."""
+    initial = state.outcome.initial_margin
+    gradient_gain = state.outcome.best_margin - initial
+    first = run_square(state, None, _FIRST_QUERY_COUNT)
+    is_unreliable = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
+    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
+    second = run_square(state, is_near & ~is_unreliable, 2 * _FIRST_QUERY_COUNT)
+    is_unreliable |= second.margin - initial > _RETEST_GAIN * gradient_gain
+    points = second.points.clone()
+    copy_where_(points, first.points, first.margin >= second.margin)
+    return is_unreliable, first._replace(points=points)
+
+
 def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> None:
     outcome, initial = state.outcome, state.outcome.initial_margin
-    has_gradient, gradient_gain = outcome.has_signal.clone(), outcome.best_margin - initial
+    has_gradient = outcome.has_signal.clone()
     if state.context.spec.is_label_only:
         run_decision(state, None, queries.FULL_QUERY_COUNT)
         return
-    first = run_square(state, None, _FIRST_QUERY_COUNT)
-    has_unreliable_gradient = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
-    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
-    second = run_square(state, is_near & ~has_unreliable_gradient, 2 * _FIRST_QUERY_COUNT)
-    has_unreliable_gradient |= second.margin - initial > _RETEST_GAIN * gradient_gain
-    start = second.points.clone()
-    copy_where_(start, first.points, first.margin >= second.margin)
+    has_unreliable_gradient, first = find_unreliable_gradients(state)
     for stages in all_stages:
-        stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, start)
+        stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, first.points)
         if not stages.steering.prefix:
             stages.run_unpromising_targets(has_unreliable_gradient)
             stages.run_escalation(_MISLEADING_FACTOR, has_unreliable_gradient)

@@ -167,6 +167,7 @@ class GradientStages:
     ) -> None:
         """`rank` selects each sample's target; None attacks with `loss` and no target."""
         targets, steering = None, self.steering
+        steps *= self.options.threat_model_type.step_multiple if steps > 1 else 1
         if rank is not None:
             rank = torch.as_tensor(rank, device=self.best_gaps.device).expand(len(self.best_gaps))
             if self.targets is not None:
@@ -192,6 +193,7 @@ class GradientStages:
         """`attack` toward each of the first `count` targets, without recording their progress."""
         steering = self.steering
         assert self.targets is not None
+        steps *= self.options.threat_model_type.step_multiple
         self.state.attack_each_target(
             steering.prefix + name, steering.condition, self.targets[:, :count], steering.context,
             method=method, steps=steps, loss=loss, random_start=method == "apgd",
