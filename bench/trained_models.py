@@ -7,6 +7,7 @@ from torch import nn
 
 from tests import assets
 from thundernna_ext import adversarial_loss
+from thundernna_ext.core.threat_models import THREAT_MODELS
 
 SAMPLE_COUNT, BATCH_SIZE, EPOCH_COUNT = 30_000, 100, 3
 
@@ -23,7 +24,7 @@ def create_pooling_cnn():
 
 
 @functools.cache
-def train_model(create_model, eps, steps):
+def train_model(create_model, eps, steps, norm="linf"):
     """The budget rises from zero over the first epoch."""
     torch.manual_seed(0)
     model, device = create_model(), torch.get_default_device()
@@ -33,6 +34,8 @@ def train_model(create_model, eps, steps):
     for step, batch in enumerate(batches * EPOCH_COUNT):
         optimizer.zero_grad()
         budget = eps * min((step + 1) / len(batches), 1)
-        adversarial_loss(model, *batch, eps=budget, steps=steps, random_start=True).backward()
+        budget = round(budget) if THREAT_MODELS[norm].is_discrete else budget
+        options = {"eps": budget, "norm": norm, "steps": steps, "random_start": True}
+        adversarial_loss(model, *batch, **options).backward()
         optimizer.step()
     return model.eval()

@@ -106,3 +106,10 @@ def get_step_size(state: BatchState, eps_multiple: float) -> Tensor:
     """A new [N] float64 tensor: the caller's step size, or else this multiple of the budget."""
     step_size = state.samples.step_size
     return state.eps * eps_multiple if step_size is None else step_size.clone()
+
+
+def get_step_keys(state: BatchState) -> Tensor | None:
+    """Keys whose streams of `random_uniform` differ at each iteration; None in a run without
+    random numbers. A stream's low bits are hashed, so one multiplication separates them."""
+    key = state.random_key
+    return None if key is None else key.add(state.iteration, alpha=0x9E3779B97F4A7C15 - 2**64)

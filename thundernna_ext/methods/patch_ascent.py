@@ -20,8 +20,8 @@ from ..core.threat_models import ThreatModel
 from ..core.threat_models.patch import PatchThreatModel
 from ..ops.box import compute_slack
 from ..ops.broadcast import copy_where_
-from .base import Method
-from .sparse_ascent import perturb_gradient
+from ..ops.l0 import perturb_gradient
+from .base import Method, get_step_keys
 
 PIXELS_PER_TRIAL_STEP = 4  # A position is tried for one step for each of these in the side.
 # The fraction of the steps that explore is `minimum + excess / the steps of a trial`.
@@ -75,7 +75,7 @@ class PatchAscent(Method):
         low, high = (bound.view(shape[1:]) for bound in (threat_model.low, threat_model.high))
         origin, grad = (
             state.origin.view(shape),
-            perturb_gradient(evaluation.grad, state).view(shape),
+            perturb_gradient(evaluation.grad, get_step_keys(state)).view(shape),
         )
         is_first = state.is_moving & (state.iteration == 1)
         is_later = state.is_moving > is_first

@@ -10,27 +10,13 @@ from ..core.batch import TensorBatch
 from ..core.oracle import LossEvaluation, LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
-from ..core.threat_models.support import normalize_gradient
-from ..ops.broadcast import copy_where_, unsqueeze_like
-from ..ops.random import random_uniform
-from ..ops.square import draw_bits
-from .base import Method
+from ..core.threat_models.l0 import L0ThreatModel
+from ..ops.broadcast import copy_where_
+from ..ops.l0 import ascend_l0_
+from .base import Method, get_step_keys
 from .decision import NearestPoint
 
-MOMENTUM = 0.85
-# After a random start, each element of a gradient is scaled by up to this fraction. Without that,
-# the points settle into a cycle.
-GRADIENT_NOISE = 0.35
 _GROWTH = 1.5  # Of the budget, at each step before the first success.
-
-
-def perturb_gradient(grad: Tensor, state: BatchState) -> Tensor:
-    """`grad` normalized, and with noise if the run is random."""
-    grad = normalize_gradient(grad)
-    if state.random_key is None:
-        return grad
-    noise = random_uniform(draw_bits(state.random_key, state.iteration), grad[0].numel())
-    return grad.addcmul_(grad, noise.view_as(grad), value=GRADIENT_NOISE)
 
 
 @dataclass
@@ -53,11 +39,12 @@ class SparseAscent(Method):
         assert evaluation.grad is not None
         self.record_(state, oracle, evaluation)
         threat_model.update_(state, evaluation.grad)
-        weight = unsqueeze_like(state.is_moving.to(state.x.dtype) * (1 - MOMENTUM), state.x)
-        own.average.lerp_(perturb_gradient(evaluation.grad, state), weight)
-        x = torch.empty_like(state.x)
-        threat_model.apply_step_(x, own.average, state.origin, own.budget, own.budget)
-        copy_where_(state.x, x, state.is_moving)
+        assert isinstance(threat_model, L0ThreatModel)
+        ascend_l0_(
+            *(state.x, own.average, evaluation.grad, state.is_moving, get_step_keys(state)),
+            *(state.origin, own.budget, threat_model.low, threat_model.high),
+            threat_model.channel_count,
+        )
 
     def record_(self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation) -> None:
         self.track_(state, oracle, evaluation)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from ...ops.l0_projection import project_l0_
+from ...ops.l0 import project_l0_
 from ...ops.square import MAX_CHANNELS
 from .support import SupportThreatModel
 
@@ -23,13 +23,9 @@ class L0ThreatModel(SupportThreatModel):
     def max_distance(self) -> int:
         return self.sample_shape.numel() // self.channel_count
 
-    def find_changes(self, delta: Tensor) -> Tensor:
-        """[N, positions]: whether any channel of a position differs from zero."""
-        is_changed = (delta != 0).view(len(delta), self.channel_count, self.max_distance)
-        return is_changed.any(1) if self.channel_count > 1 else is_changed[:, 0]
-
     def compute_distance(self, delta: Tensor) -> Tensor:
-        return self.find_changes(delta).sum(1).double()
+        is_changed = (delta != 0).view(len(delta), self.channel_count, self.max_distance)
+        return is_changed.any(1).sum(1).double()
 
     def project_(self, x: Tensor, origin: Tensor, eps: Tensor) -> Tensor:
         project_l0_(x, origin, eps.contiguous(), self.low, self.high, self.channel_count)

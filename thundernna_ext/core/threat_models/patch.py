@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops.l0_projection import compute_gains
+from ...ops.l0 import compute_gains
 from .support import SupportThreatModel
 
 
@@ -18,6 +18,7 @@ class PatchThreatModel(SupportThreatModel):
     name, title = "patch", "Patch"
     budget_description = "the side, in pixels, of one square that may hold anything"
     smoke_test_eps = 6
+    is_sparse = False
     step_multiple = 3
 
     @property

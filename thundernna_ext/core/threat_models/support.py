@@ -5,18 +5,15 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from ...ops.random import random_uniform
+from ...ops.l0 import draw_moves
 from ...ops.square import MAX_CHANNELS
 from .base import ThreatModel
 
-# A move this many times the range of values reaches its bound, whatever its share of the step.
-SATURATING_SCALE = 1e4
 _MAX_WIDTH = 1e12  # The projection squares multiples of the range in float32.
 
 
 class SupportThreatModel(ThreatModel):
-    """`project_` keeps the changes that gain most, so after a long step it returns the vertex that
-    maximizes the linearized loss. It never alters a value that equals its origin."""
+    """`project_` keeps the changes that gain most. A value at its origin stays there."""
 
     is_discrete = is_sparse = True
 
@@ -48,15 +45,7 @@ class SupportThreatModel(ThreatModel):
             )
 
     def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
-        """Moves to random bounds. Their lengths have a heavy tail, so that the projection can
-        select any of them."""
-        uniform = random_uniform(random_key, self.low.numel()).to(origin.dtype)
-        return self.convert_to_moves(uniform, mask).view_as(origin)
-
-    def convert_to_moves(self, uniform: Tensor, mask: Tensor | None) -> Tensor:
-        """`uniform` is [N, D] in -1..1."""
-        moves = (self.high - self.low) / uniform.abs().clamp_min(1e-6).copysign(uniform)
-        return moves if mask is None else moves * mask.flatten(1)
+        return draw_moves(random_key, self.low, self.high, mask).view_as(origin)
 
     def sample_start(self, origin: Tensor, eps: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
         return self.project_(self.sample_direction(origin, mask, key).add_(origin), origin, eps)
@@ -64,13 +53,4 @@ class SupportThreatModel(ThreatModel):
     def apply_step_(
         self, x: Tensor, grad: Tensor, origin: Tensor, eps: Tensor, step_size: Tensor
     ) -> Tensor:
-        """Replaces `x` by the vertex for `grad`, so `step_size` has no effect."""
-        width = (self.high - self.low).max() * SATURATING_SCALE
-        return self.project_(x.copy_(origin).addcmul_(normalize_gradient(grad), width), origin, eps)
-
-
-def normalize_gradient(grad: Tensor) -> Tensor:
-    """Each sample's largest magnitude becomes 1, and NaN becomes 0."""
-    rows = grad.flatten(1).nan_to_num()
-    peak = rows.abs().amax(1, keepdim=True)
-    return rows.div_(peak.where(peak > 0, 1)).view_as(grad)
+        raise NotImplementedError("A discrete norm has no step size; see methods.select_method")

@@ -14,12 +14,17 @@ from ..context import AttackContext
 from ..outcome import Outcome
 from ..stage import Stage
 from ..suites.base import SuiteState
-from ..suites.cascade import find_unreliable_gradients
+from ..suites.queries import run_square
 
 _TARGET_COUNT = 9
 _FIRST_STEPS, _SCREEN_STEPS, _DEFAULT_STEPS = 30, 8, 60
 # After the screen, the targets with the smallest ratios under this one get a full descent each.
 _MAX_RATIO, _LONG_RUN_COUNT = 0.5, 3
+# Random searches then test the gradient: the queries, their budget as a fraction of the distance,
+# the smallest distance for which they run, and the largest fraction of the clean margin that the
+# search before may have left.
+_QUERY_STAGES = (200, 1.0, 2, torch.inf), (1000, 0.8, 2, 0.5), (2000, 0.8, 8, 0.25)
+_MIN_SAVING = 2  # A gradient is unreliable if they lower the distance by this much.
 
 
 class CountSearch:
@@ -49,7 +54,7 @@ class CountSearch:
                 self._descend(index[rows], targets[rows, ranks[rows, column]], steps)
         return self._test_gradients(index)
 
-    def _select_open(self, index: Tensor) -> Samples:
+    def _select_improvable(self, index: Tensor) -> Samples:
         """With the largest budget that would be an improvement."""
         samples = self.samples.select(index)
         limit = samples.eps.minimum(self.context.codec.compute_max_distance(samples.images))
@@ -58,10 +63,12 @@ class CountSearch:
     def _descend(self, index: Tensor, targets: Tensor | None, steps: int) -> Tensor:
         """Runs one descent and verifies its point. Returns each sample's highest loss."""
         context, outcome, verifier = self.context, self.outcome, self.context.verifier
-        samples = replace(self._select_open(index), target_classes=targets)
+        samples = replace(self._select_improvable(index), target_classes=targets)
         losses, self.run_count = torch.full_like(samples.eps, -torch.inf), self.run_count + 1
-        is_open = context.select_affordable(samples.eps > 0, samples, verifier.passes_per_verdict)
-        if not len(rows := find_indices(is_open)):
+        is_affordable = context.select_affordable(
+            samples.eps > 0, samples, verifier.passes_per_verdict
+        )
+        if not len(rows := find_indices(is_affordable)):
             return losses
         index, samples = index[rows], samples.select(rows)
         options = replace(context.options, steps=steps, random_start=False)
@@ -93,10 +100,14 @@ class CountSearch:
         outcome.attack_index[index] = self.context.get_attack_index(name)
 
     def _test_gradients(self, index: Tensor) -> Tensor:
-        """One value under its distance a sample is near the boundary, so the gradient's gain is
-        about its whole margin. Queries that gain a large part of that show an unreliable one."""
-        state = SuiteState(self.context, self._select_open(index))
-        state.outcome.best_margin = torch.zeros_like(state.outcome.initial_margin)
-        is_unreliable = find_unreliable_gradients(state)[0] | state.outcome.success
-        self._take_successes_(index, state.outcome, "square")
-        return ~is_unreliable & self.distance[index].minimum(self.samples.eps[index]).isfinite()
+        distance = self.distance[index].minimum(self.samples.eps[index] + 1)
+        remaining = torch.zeros_like(distance)
+        for stage, (query_count, fraction, min_distance, limit) in enumerate(_QUERY_STAGES):
+            samples = self._select_improvable(index)
+            samples.eps = samples.eps.minimum((fraction * self.distance[index]).floor())
+            state = SuiteState(self.context, samples)
+            state.stage_count = self.run_count + stage
+            run = run_square(state, (remaining < limit) & (distance >= min_distance), query_count)
+            remaining = run.margin / state.outcome.initial_margin
+            self._take_successes_(index, state.outcome, "square")
+        return distance.isfinite() & (self.distance[index] > distance - _MIN_SAVING)

@@ -5,6 +5,7 @@ runtime/audit.py tests that shortcut afterwards. docs/cascade.md describes both.
 
 from torch import Tensor
 
+from ...core.threat_models.l0 import L0ThreatModel
 from ...ops.broadcast import copy_where_
 from . import queries
 from .base import Suite, SuiteState
@@ -29,6 +30,8 @@ _QUERY_STAGES = (
     (5000, False, 0.08),
     (2000, True, 0.04),
 )
+# Of those query counts and ratios under L0, where gradients mislead the most.
+_L0_FACTORS = 2, 4
 _HYBRID_NAME = "square+pgd"
 
 
@@ -94,7 +97,7 @@ def _run_gradient_stages(state: SuiteState) -> list[GradientStages]:
     return all_stages
 
 
-def find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
+def _find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
     """Compares the gain of short black-box runs with that of the stages so far. Returns the samples
     on which it is too large, and the best of those runs."""
     initial = state.outcome.initial_margin
@@ -115,7 +118,7 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     if state.context.spec.is_label_only:
         run_decision(state, None, queries.FULL_QUERY_COUNT)
         return
-    has_unreliable_gradient, first = find_unreliable_gradients(state)
+    has_unreliable_gradient, first = _find_unreliable_gradients(state)
     for stages in all_stages:
         stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, first.points)
         if not stages.steering.prefix:
@@ -134,6 +137,8 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     if has_decision_attack(state):  # Without a gradient of their own, the scores may mislead.
         needs_decision = ~has_gradient | (state.context.spec.is_differentiable is False)
         run_decision(state, needs_decision & ~is_flat, queries.DECISION_QUERY_COUNT)
+    is_l0 = isinstance(state.context.codec.threat_model, L0ThreatModel)
+    count_factor, ratio_factor = _L0_FACTORS if is_l0 else (1, 1)
     for query_count, is_warm, threshold in _QUERY_STAGES:
-        is_eligible = compute_ratio(outcome.best_margin, initial) < threshold
-        run_hybrid(has_unreliable_gradient & is_eligible, query_count, is_warm)
+        is_eligible = compute_ratio(outcome.best_margin, initial) < threshold * ratio_factor
+        run_hybrid(has_unreliable_gradient & is_eligible, query_count * count_factor, is_warm)
