@@ -7,6 +7,13 @@ NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 
 
 def compute_distances(adversarial, images, norm="linf"):
+    is_changed = adversarial != images
+    if norm in ("l0", "l0_pixel"):
+        return (is_changed if norm == "l0" else is_changed.any(1)).flatten(1).sum(1).double()
+    if norm == "patch":
+        pixels = (each.any(0).nonzero() for each in is_changed)
+        sides = [int((p.amax(0) - p.amin(0)).max()) + 1 if len(p) else 0 for p in pixels]
+        return images.new_tensor(sides).double()
     return (adversarial.double() - images.double()).flatten(1).norm(NORM_ORDERS[norm], dim=1)
 
 

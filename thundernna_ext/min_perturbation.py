@@ -34,7 +34,7 @@ def find_min_perturbation(
 
     Args:
         model, images, labels: as for `attack`.
-        norm: "linf", "l2" or "l1".
+        norm: "linf", "l2", "l1", "l0", "l0_pixel" or "patch".
         max_eps: the largest distance to report; a number, or one for each sample.
         indices: the samples' indices in their data set, on which random numbers depend.
         **options: targets, mask, bounds, mean, std and others; see docs/min-perturbation.md.

@@ -19,6 +19,7 @@ torch.manual_seed(0)
 images = torch.rand(4, 3, 10, 10)
 cases = [(norm, method) for norm in ("linf", "l2", "l1") for method in ("apgd", "square", "fab")]
 cases += [("linf", "decision"), ("l2", "decision")]
+cases += [(norm, method) for norm in ("l0", "l0_pixel", "patch") for method in ("apgd", "square")]
 
 def run_all():
     model = kernel_check._run_toy_model

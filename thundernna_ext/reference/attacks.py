@@ -73,7 +73,8 @@ def _parse_options(arguments: dict[str, Any]) -> AttackOptions:
     strategy.validate_call(strategy.resolve_options(validated), options.targets is not None)
     is_implemented = {
         "method": options.method in METHODS,
-        "norm": options.norm != "l1" or options.method not in ("square", "transfer"),
+        "norm": options.norm in ("linf", "l2")
+        or (options.norm == "l1" and options.method not in ("square", "transfer")),
         "task": options.task == "classification",
         "bounds": isinstance(options.bounds[0], float),
         "eps_scale": options.eps_scale is None,

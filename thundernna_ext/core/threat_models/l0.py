@@ -12,6 +12,7 @@ from .support import SupportThreatModel
 class L0ThreatModel(SupportThreatModel):
     name, title = "l0", "L0"
     budget_description = "the number of values that change, each by any amount"
+    is_sparse = True
     smoke_test_eps = 60
 
     @property

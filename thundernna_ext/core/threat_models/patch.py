@@ -18,7 +18,6 @@ class PatchThreatModel(SupportThreatModel):
     name, title = "patch", "Patch"
     budget_description = "the side, in pixels, of one square that may hold anything"
     smoke_test_eps = 6
-    is_sparse = False
     step_multiple = 3
 
     @property

@@ -15,7 +15,7 @@ _MAX_WIDTH = 1e12  # The projection squares multiples of the range in float32.
 class SupportThreatModel(ThreatModel):
     """`project_` keeps the changes that gain most. A value at its origin stays there."""
 
-    is_discrete = is_sparse = True
+    is_discrete = True
 
     @property
     @abstractmethod
