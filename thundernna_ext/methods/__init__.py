@@ -9,7 +9,7 @@ from .fab import Fab
 from .gradient_ascent import CosinePgd, Fgsm, Pgd, Thundernna
 from .patch_ascent import PatchAscent
 from .second_order import SecondOrder
-from .sparse_ascent import SparseAscent
+from .sparse_ascent import MIN_STEPS_TO_SHRINK, ShrinkingSparseAscent, SparseAscent
 from .square import Square
 from .support_search import PatchSearch, SparseSearch
 from .transfer import Transfer
@@ -37,4 +37,7 @@ def select_method(options: AttackOptions) -> type[Method]:
         return method.select_variant(options)
     if issubclass(threat_model, PatchThreatModel):
         return PatchAscent if method.gradient_passes_per_step else PatchSearch
-    return SparseAscent if method.gradient_passes_per_step else SparseSearch
+    if not method.gradient_passes_per_step:
+        return SparseSearch
+    shrinks = options.random_start and options.steps >= MIN_STEPS_TO_SHRINK
+    return ShrinkingSparseAscent if shrinks else SparseAscent

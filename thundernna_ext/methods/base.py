@@ -49,7 +49,8 @@ class Method(ABC):
         """Rejects options that contradict the method."""
         if not cls.supports_norm(options.threat_model_type):
             raise ValueError(
-                f'method={options.method!r} does not support norm={options.norm!r}: use "apgd"'
+                f"method={options.method!r} does not support norm={options.norm!r}: "
+                'use "apgd" or "cascade"'
             )
         if cls.own_loss is not None and options.loss not in ("ce", cls.own_loss):
             raise ValueError(

@@ -70,7 +70,7 @@ class Decision(ExteriorPointMethod):
     def validate_options(cls, options: AttackOptions) -> None:
         if not cls.supports_norm(options.threat_model_type):
             raise ValueError(
-                f'method="decision", the search on labels, does not support norm={options.norm!r}: '
+                f'The search on labels (method="decision") does not support norm={options.norm!r}: '
                 'use norm="linf" or norm="l2"'
             )
         if not options.objective_type.has_criterion and options.is_adversarial is None:

@@ -2,11 +2,14 @@
 gradients: its `eps` values or pixels with the largest gains, moved to their bounds."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..core.batch import TensorBatch
+from ..core.options import AttackOptions
 from ..core.oracle import LossEvaluation, LossOracle
 from ..core.state import BatchState
 from ..core.threat_models import ThreatModel
@@ -16,66 +19,99 @@ from ..ops.l0 import ascend_l0_
 from .base import Method, get_step_keys
 from .decision import NearestPoint
 
-_GROWTH = 1.5  # Of the budget, at each step before the first success.
+MIN_STEPS_TO_SHRINK = 20
+# In `CountDescent` they multiply the budget at each step before a success, and at each success.
+_GROWTH, _DECAY = 1.5, 0.95
+
+
+@lru_cache(maxsize=64)
+def _create_multiples(initial: int, steps: int, device: torch.device) -> Tensor:
+    """Each point's size over the budget. It falls from `initial` to 1 in half of the steps."""
+    multiples = [initial ** max(1 - 2 * step / steps, 0) for step in range(steps + 1)]
+    return torch.tensor([1, *multiples], dtype=torch.float64, device=device)
 
 
 @dataclass
 class SparseState(TensorBatch):
     average: Tensor  # Of the gradients.
     budget: Tensor
-    best_distance: Tensor  # Only `MinCountDescent` uses it.
+    best_distance: Tensor  # Only `CountDescent` uses it.
 
 
 class SparseAscent(Method):
-    has_strong_first_step = True
+    initial_multiple: ClassVar[int] = 1
+
+    def __init__(self, options: AttackOptions, threat_model: ThreatModel) -> None:
+        super().__init__(options, threat_model)
+        self.multiples = _create_multiples(
+            self.initial_multiple, self.steps, threat_model.low.device
+        )
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> SparseState:
         no_distance = torch.full_like(state.eps, torch.inf)
         return SparseState(torch.zeros_like(state.x), state.eps.clone(), no_distance)
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
+        assert isinstance(threat_model, L0ThreatModel)
         own: SparseState = state.method_state
         evaluation = oracle.evaluate(state)
-        assert evaluation.grad is not None
-        self.record_(state, oracle, evaluation)
+        self.record_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
         threat_model.update_(state, evaluation.grad)
-        assert isinstance(threat_model, L0ThreatModel)
         ascend_l0_(
             *(state.x, own.average, evaluation.grad, state.is_moving, get_step_keys(state)),
-            *(state.origin, own.budget, threat_model.low, threat_model.high),
-            threat_model.channel_count,
+            *(state.origin, own.budget * self.multiples[state.iteration]),
+            *(threat_model.low, threat_model.high, threat_model.channel_count),
         )
 
-    def record_(self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation) -> None:
-        self.track_(state, oracle, evaluation)
+    def finish_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
+        evaluation = oracle.evaluate(state, with_gradient=False)
+        self.record_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
+        threat_model.update_(state)
+
+    def record_(
+        self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation, is_feasible: Tensor
+    ) -> None:
+        self.track_(state, oracle, evaluation, is_feasible)
 
 
-class MinCountDescent(SparseAscent):
-    """For `find_min_perturbation`. The budget grows until a success, and then stays one under the
-    smallest. It never exceeds `state.eps`."""
+class ShrinkingSparseAscent(SparseAscent):
+    """Starting beyond the budget finds values that have an effect only together."""
+
+    initial_multiple = 8
+    stays_feasible = False
+
+
+class CountDescent(SparseAscent):
+    """For `find_min_perturbation`. After a success, the budget stays just under the smallest."""
 
     own_loss = "margin"
     uses_random_key = True
+
+    def record_(
+        self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation, is_feasible: Tensor
+    ) -> None:
+        own: SparseState = state.method_state
+        is_success = state.active_mask & is_feasible & (evaluation.margin > 0)
+        is_nearest = is_success & (own.budget < own.best_distance)
+        self.track_(state, oracle, evaluation, is_feasible)
+        state.is_improved.copy_(is_nearest | (state.is_improved & own.best_distance.isinf()))
+        copy_where_(own.best_distance, own.budget, is_nearest)
+        grown = (own.budget * _GROWTH + 1).floor().minimum(state.eps)
+        shrunk = (own.best_distance * _DECAY).floor().clamp_min(1)
+        copy_where_(own.budget, grown.where(own.best_distance.isinf(), shrunk), state.is_moving)
+
+    def get_result(self, state: BatchState) -> NearestPoint:
+        return NearestPoint(state.x_best, state.method_state.best_distance)
+
+
+class ShrinkingCountDescent(CountDescent, ShrinkingSparseAscent):
+    pass
+
+
+class GrowingCountDescent(CountDescent):
+    """Until a success, the budget grows from zero to at most `state.eps`."""
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> SparseState:
         own = super().create_state(state, threat_model)
         own.budget.zero_()
         return own
-
-    def finish_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
-        self.record_(state, oracle, oracle.evaluate(state, with_gradient=False))
-        threat_model.update_(state)
-
-    def record_(self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation) -> None:
-        own: SparseState = state.method_state
-        is_nearest = state.active_mask & (evaluation.margin > 0) & (own.budget < own.best_distance)
-        self.track_(state, oracle, evaluation)
-        state.is_improved.copy_(is_nearest | (state.is_improved & own.best_distance.isinf()))
-        copy_where_(own.best_distance, own.budget, is_nearest)
-        grown = (own.budget * _GROWTH + 1).floor().minimum(state.eps)
-        # The first success may overshoot by far, so a large budget shrinks by more than one.
-        shrunk = (own.best_distance * 0.95).floor().clamp_min(1)
-        copy_where_(own.budget, grown.where(own.best_distance.isinf(), shrunk), state.is_moving)
-
-    def get_result(self, state: BatchState) -> NearestPoint:
-        return NearestPoint(state.x_best, state.method_state.best_distance)

@@ -9,7 +9,7 @@ from ...core.batch import find_indices
 from ...core.objectives.classification import get_classes, rank_other_classes
 from ...core.state import Samples
 from ...methods.decision import NearestPoint
-from ...methods.sparse_ascent import MinCountDescent
+from ...methods.sparse_ascent import CountDescent, GrowingCountDescent, ShrinkingCountDescent
 from ..context import AttackContext
 from ..outcome import Outcome
 from ..stage import Stage
@@ -40,9 +40,9 @@ class CountSearch:
         """Returns whether the gradient of each sample at `index` can be trusted."""
         context, objective = self.context, self.context.verifier.objective
         steps = context.options.steps or _DEFAULT_STEPS
-        self._descend(index, None, _FIRST_STEPS + (self.samples.images[0].numel() > 1e4) * steps)
+        self._descend(index, None, _FIRST_STEPS, GrowingCountDescent)
         if objective.targeted:
-            self._descend(index, None, steps)
+            self._descend(index, None, steps, ShrinkingCountDescent)
         else:
             labels = get_classes(self.samples.labels[index])
             targets = rank_other_classes(logits, labels, _TARGET_COUNT)
@@ -51,7 +51,9 @@ class CountSearch:
             ratios, ranks = (-gaps / (gaps - initial).clamp_min(0)).sort(dim=1, stable=True)
             for column in range(min(_LONG_RUN_COUNT, targets.shape[1])):
                 rows = find_indices((ratios[:, column] < _MAX_RATIO) | (column == 0))
-                self._descend(index[rows], targets[rows, ranks[rows, column]], steps)
+                self._descend(
+                    index[rows], targets[rows, ranks[rows, column]], steps, ShrinkingCountDescent
+                )
         return self._test_gradients(index)
 
     def _select_improvable(self, index: Tensor) -> Samples:
@@ -60,7 +62,13 @@ class CountSearch:
         limit = samples.eps.minimum(self.context.codec.compute_max_distance(samples.images))
         return replace(samples, eps=limit.minimum(self.distance[index] - 1))
 
-    def _descend(self, index: Tensor, targets: Tensor | None, steps: int) -> Tensor:
+    def _descend(
+        self,
+        index: Tensor,
+        targets: Tensor | None,
+        steps: int,
+        method: type[CountDescent] = CountDescent,
+    ) -> Tensor:
         """Runs one descent and verifies its point. Returns each sample's highest loss."""
         context, outcome, verifier = self.context, self.outcome, self.context.verifier
         samples = replace(self._select_improvable(index), target_classes=targets)
@@ -73,9 +81,7 @@ class CountSearch:
         index, samples = index[rows], samples.select(rows)
         options = replace(context.options, steps=steps, random_start=False)
         with verifier.reserve_verdicts(1):
-            work = Stage(
-                context, options, samples, self.run_count, method_type=MinCountDescent
-            ).run()
+            work = Stage(context, options, samples, self.run_count, method_type=method).run()
         outcome.add_work_(index, work)
         losses[rows] = work.best_loss
         nearest: NearestPoint = work.method_result

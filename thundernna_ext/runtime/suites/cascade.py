@@ -20,6 +20,7 @@ _FIRST_QUERY_COUNT = 100
 # The first run's gain is noisy. Samples under _RETEST_RATIO get a second run with twice the
 # queries, for which _RETEST_GAIN replaces _MISLEADING_GAIN.
 _RETEST_RATIO, _RETEST_GAIN = 0.5, 0.55
+_DISCRETE_GAIN_FACTOR = 1.5  # Of both gains: among a few values, queries get further anyway.
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
 # ratio under which a sample with an unreliable gradient is eligible.
 _QUERY_STAGES = (
@@ -102,9 +103,11 @@ def _find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
     on which it is too large, and the best of those runs."""
     initial = state.outcome.initial_margin
     gradient_gain = state.outcome.best_margin - initial
+    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
+    if state.context.codec.threat_model.is_discrete:
+        gradient_gain *= _DISCRETE_GAIN_FACTOR
     first = run_square(state, None, _FIRST_QUERY_COUNT)
     is_unreliable = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
-    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
     second = run_square(state, is_near & ~is_unreliable, 2 * _FIRST_QUERY_COUNT)
     is_unreliable |= second.margin - initial > _RETEST_GAIN * gradient_gain
     points = second.points.clone()
