@@ -7,21 +7,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops, reference
     from .api import Attack, Result, attack
-    from .evaluation import Evaluation, evaluate
+    from .evaluation import Evaluation, UnionEvaluation, evaluate, evaluate_union
     from .min_perturbation import find_min_perturbation
     from .models import straight_through
     from .runtime.diagnosis import MaskedGradientWarning
     from .training import adversarial_loss
+    from .universal import UniversalPerturbation, fit_universal
 
 __all__ = [
     "Attack",
     "Evaluation",
     "MaskedGradientWarning",
     "Result",
+    "UnionEvaluation",
+    "UniversalPerturbation",
     "adversarial_loss",
     "attack",
     "evaluate",
+    "evaluate_union",
     "find_min_perturbation",
+    "fit_universal",
     "ops",
     "reference",
     "straight_through",
@@ -32,10 +37,14 @@ _MODULE_BY_NAME = {
     "Evaluation": "evaluation",
     "MaskedGradientWarning": "runtime.diagnosis",
     "Result": "api",
+    "UnionEvaluation": "evaluation",
+    "UniversalPerturbation": "universal",
     "adversarial_loss": "training",
     "attack": "api",
     "evaluate": "evaluation",
+    "evaluate_union": "evaluation",
     "find_min_perturbation": "min_perturbation",
+    "fit_universal": "universal",
     "straight_through": "models",
 }
 

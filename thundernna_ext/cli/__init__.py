@@ -23,9 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # File and class names can be any text.
             sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        # Both import torch, which --help should not wait for.
+        # Each imports torch, which --help should not wait for.
         if arguments.command == "diff":
             from .diff import run_diff as run_command
+        elif arguments.command == "universal":
+            from .universal import run_universal as run_command
         else:
             from .commands import run_command
         return int(run_command(arguments))

@@ -78,6 +78,15 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     add("--save-images", action="store_true", help="keep the adversarial inputs as .npy files")
     _add_attack_options(evaluate, None)
 
+    universal = add_command("universal", "fit one perturbation or patch to all the images")
+    add = universal.add_argument
+    add("--eps", type=parse_budget, required=True, help="budget, as in 10/255, or the patch's side")
+    add("--norm", default="linf", help="linf (the default), l2 or patch")
+    add("--target", metavar="CLASS", help="the class to reach, by index, name or id")
+    add("--epochs", type=parse_count, help="passes over the images that it is fitted on")
+    add("--holdout", type=parse_accuracy, default=0.2, metavar="FRACTION",
+        help="of the images, left out of the fit and scored: %(default)s")  # fmt: skip
+
     diff = add_command("diff", "compare two runs on the same images")
     diff.add_argument("before", type=Path, help="the output directory of the baseline run")
     diff.add_argument("after", type=Path, help="the output directory of the run to compare")
