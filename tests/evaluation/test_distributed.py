@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from tests.evaluation.test_evaluate import create_loader, create_problem
 from tests.runtime.cliff import EPS, create_cliff_model, create_samples
-from thundernna_ext import evaluate
+from thundernna_ext import evaluate, evaluate_union
 from thundernna_ext.evaluation import distributed
 
 # One short step from a random start: the totals depend on every sample's own seed.
@@ -48,6 +48,12 @@ def run_evaluations(rank, size):
         "one sample": run(create_loader(x[1:2], y[1:2])),
         "one batch": run([(x, y)]),
     }
+    results["union"] = evaluate_union(
+        create_cliff_model(),
+        create_loader(*create_samples(12)[:2], batch_size=5),
+        {"l2": 0.01, "linf": EPS},
+        steps=10,
+    )
     kept = run(create_loader(x, y), keep_samples=True, **SEEDED).per_sample
     results["per sample"] = [kept.indices.tolist(), kept.adversarial.tolist(), kept.attacks]
     normalized = nn.Sequential(nn.BatchNorm2d(3), model).eval()
@@ -83,6 +89,7 @@ def test_two_ranks_count_every_sample_once(tmp_path):
     alone = run_evaluations(0, 1)
     assert [alone[name].samples for name in ("shuffled", "padded", "subset")] == [101, 101, 37]
     assert alone["audit"].robust[EPS] == 33 and alone["audit"].audit.escalated
+    assert alone["union"].robust == 8
     first, second = (pickle.loads((tmp_path / rank).read_bytes()) for rank in "01")
     assert first == alone
     del alone["rank 0 alone"]

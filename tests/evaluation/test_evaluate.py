@@ -247,15 +247,15 @@ def test_batches_may_differ_in_shape_and_share_a_buffer():
 def test_memory_is_bounded_by_one_pool(monkeypatch):
     monkeypatch.setattr(batches, "POOL_SAMPLES", 30)
     model, images, labels = create_problem(10)
-    sizes, alive, run = [], [], Evaluator.evaluate_batch
+    sizes, alive, run = [], [], Evaluator.attack_batch
 
-    def record_batch(self, images, *rest):
-        sizes.append(len(images))
+    def record_batch(self, batch, *rest):
+        sizes.append(len(batch))
         assert all(earlier() is None for earlier in alive)
-        alive.append(weakref.ref(images))
-        return run(self, images, *rest)
+        alive.append(weakref.ref(batch.images))
+        return run(self, batch, *rest)
 
-    monkeypatch.setattr(Evaluator, "evaluate_batch", record_batch)
+    monkeypatch.setattr(Evaluator, "attack_batch", record_batch)
     evaluate(model, ((images, labels) for _ in range(10)), budgets=[0.03], method="fgsm")
     assert sizes == [30, 30, 30, 10]
 

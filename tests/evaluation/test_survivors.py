@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.models.conftest import shorten_cascade  # noqa: F401
 from tests.runtime.cliff import DISTANCE, EPS, create_cliff_model, create_samples
 from thundernna_ext import evaluate
-from thundernna_ext.evaluation import Verdict, api, batches
+from thundernna_ext.evaluation import Verdict, batches, run
 
 OPTIONS = {"budgets": [EPS], "steps": 10, "progress": False}
 
@@ -23,7 +23,7 @@ def test_totals_do_not_depend_on_the_loader(monkeypatch):
     whole = evaluate(model, [(images, labels)], **OPTIONS)
     assert whole.robust[EPS] == 50 and whole.audit.escalated and whole.audit.success_count > 0
     assert evaluate(model, DataLoader(TensorDataset(images, labels), 7), **OPTIONS) == whole
-    monkeypatch.setattr(api, "MEMORY_BYTE_COUNT", 1)
+    monkeypatch.setattr(run, "MEMORY_BYTE_COUNT", 1)
     generator = zip(images.split(30), labels.split(30), strict=True)
     assert evaluate(model, generator, **OPTIONS) == whole
     assert f"Audit: {whole.audit}" in str(whole) and "not safe" in str(whole.audit)

@@ -1,5 +1,7 @@
 """Labels, predictions and verdicts of a batch before any attack."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from ..core.state import Samples
 from ..models import ModelSession, ModelSpec
 from ..runtime.call import open_context
 from ..runtime.context import AttackContext
-from ..runtime.inputs import BatchArguments
+from ..runtime.inputs import BatchArguments, ValidatedInputs
 from ..runtime.outcome import Outcome
 from ..runtime.pools import load_samples
 from ..runtime.strategy import Strategy
@@ -36,16 +38,42 @@ def probe_batch(
         return context.spec
 
 
-def create_clean_results(
+@contextmanager
+def _open_batch(
     model: ModelSession, options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
-) -> SampleResults:
-    """Validate the batch and verify it unperturbed. Correct samples start as `MASKED`."""
+) -> Iterator[tuple[AttackContext, ValidatedInputs]]:
     arguments = BatchArguments(
         batch.labels, eps=0, indices=batch.indices, model_kwargs=batch.model_kwargs
     )
     with open_context(model, options, batch.images, arguments, _NoAttack()) as (context, inputs):
         if positive_budgets := [eps for eps in budgets if 0 < eps < torch.inf]:
             validate_ranges(context.codec, batch.images, positive_budgets[0], positive_budgets[-1])
+        yield context, inputs
+
+
+def validate_budgets(
+    model: ModelSession, options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
+) -> None:
+    """Raise if the norm or its budgets do not suit the batch. A probed model does not run."""
+    with _open_batch(model, options, batch, budgets):
+        pass
+
+
+def copy_clean_results(results: SampleResults, budget_count: int) -> SampleResults:
+    """Results of `create_clean_results` for another evaluator, which updates them in place."""
+    columns: dict[str, Any] = {
+        name: value.clone() for name, value in vars(results).items() if isinstance(value, Tensor)
+    }
+    for name in ("verdicts", "predictions"):
+        columns[name] = torch.stack([columns[name][:, 0]] * budget_count, 1)
+    return replace(results, **columns, attacks=list(results.attacks))
+
+
+def create_clean_results(
+    model: ModelSession, options: AttackOptions, batch: Batch, budgets: tuple[float, ...]
+) -> SampleResults:
+    """Validate the batch and verify it unperturbed. Correct samples start as `MASKED`."""
+    with _open_batch(model, options, batch, budgets) as (context, inputs):
         verifier, samples = context.verifier, inputs.samples
         output = verifier.compute_clean_output(samples)
         if samples.labels is None:

@@ -1,7 +1,7 @@
 """`Evaluator`: a verdict for every sample of a batch at every budget."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..runtime.strategies import get_strategy
 from .batches import Batch
 from .budgets import parse_budgets
 from .checks import Evidence
-from .clean import create_clean_results, probe_batch
+from .clean import copy_clean_results, create_clean_results, probe_batch, validate_budgets
 from .curve import CurveSearch
 from .distributed import DistributedContext
 from .samples import SampleResults, Verdict
@@ -108,10 +108,11 @@ class Evaluator:
 
         With `target`, a classifier is attacked toward that class at each budget independently.
         """
+        return evaluate_threats([self], images, labels, indices, model_kwargs, target)[0]
+
+    def attack_batch(self, batch: Batch, results: SampleResults, target: int | None) -> None:
+        """Update the batch's clean `results`."""
         options = self.attack.options
-        model_kwargs = ModelKwargs.create(model_kwargs, len(images), images.device)
-        batch = Batch(images, labels, torch.as_tensor(indices).cpu(), model_kwargs)
-        results = create_clean_results(self.model, options, batch, self.budgets)
         search = CurveSearch(batch, results, self.budgets, self._is_monotonic and target is None)
         if self.finds_distances:
             self._find_distances(search)
@@ -127,7 +128,6 @@ class Evaluator:
             if any(spec.is_randomized for spec in self.model.specs.values()):
                 search.strengthen_errors(self._screen)
         results.forward_passes += self.model.report_passes(torch.zeros_like(batch.indices))
-        return results
 
     def audit_survivors(
         self, survivors: Survivors, context: DistributedContext, target: int | None = None
@@ -197,6 +197,55 @@ class Evaluator:
     def _screen(self) -> Attack:
         options = {k: v for k, v in self.options.items() if k not in ("steps", "restarts")}
         return Attack(self.model, **{**options, "method": "screen"})
+
+
+def create_evaluators(
+    model: Callable[..., Any], threats: Mapping[str, Any], **options: Any
+) -> list[Evaluator]:
+    """One for each norm in `threats`, at its budgets. They share one probe of the model."""
+    if not isinstance(threats, Mapping) or not threats:
+        raise (ValueError if isinstance(threats, Mapping) else TypeError)(
+            'threats must give a budget for each norm, as in {"linf": 8 / 255, "l2": 0.5}, got '
+            f"{threats!r:.60}"
+        )
+    if names := sorted(options.keys() & {"norm", "eps", "budgets", "max_eps"}):
+        raise TypeError(f"threats holds the norms and their budgets: leave out {names[0]}")
+    if len(threats) > 1 and options.get("step_size") is not None:
+        raise ValueError(
+            "step_size has the units of one norm, so it would weaken the attack under the others: "
+            "leave it out, and each norm's step follows its budget"
+        )
+    evaluators = [
+        Evaluator(model, parse_budgets(budgets, f"the budgets of {norm!r}"), norm=norm, **options)
+        for norm, budgets in threats.items()
+    ]
+    # Each session counts its own passes, so that `max_queries` applies as in a separate call.
+    shared = evaluators[0].model
+    for each in evaluators[1:]:
+        each.model.specs, each.model.max_batch_sizes = shared.specs, shared.max_batch_sizes
+    return evaluators
+
+
+def evaluate_threats(
+    evaluators: Sequence[Evaluator],
+    images: Tensor,
+    labels: Any,
+    indices: Any,
+    model_kwargs: Any = None,
+    target: int | None = None,
+) -> list[SampleResults]:
+    """`Evaluator.evaluate_batch` for each result of `create_evaluators`, after one clean pass.
+    Every norm's budgets are validated before the first attack."""
+    model_kwargs = ModelKwargs.create(model_kwargs, len(images), images.device)
+    batch = Batch(images, labels, torch.as_tensor(indices).cpu(), model_kwargs)
+    first, *others = evaluators
+    all_results = [create_clean_results(first.model, first.attack.options, batch, first.budgets)]
+    for each in others:
+        validate_budgets(each.model, each.attack.options, batch, each.budgets)
+        all_results.append(copy_clean_results(all_results[0], len(each.budgets)))
+    for evaluator, results in zip(evaluators, all_results, strict=True):
+        evaluator.attack_batch(batch, results, target)
+    return all_results
 
 
 def _get_default_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""`Evaluation`: the totals that `evaluate` returns, and their text table."""
+"""`Evaluation`: the totals that `evaluate` returns, as objects, tables and JSON."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from typing import Any
 from ..runtime.audit import Audit
 from .budgets import format_budget
 from .checks import Check
+from .latex import format_latex_budget, format_latex_table
 from .samples import SampleResults
 
 Z_95 = NormalDist().inv_cdf(0.975)
+BUDGET_FIELDS = ("accuracy", "accuracy_range", "interval", "robust", "fooled", "masked")
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,11 @@ class Evaluation:
         return lines
 
     def format_table(self) -> str:
+        return format_columns(self.format_rows())
+
+    def format_rows(self) -> list[list[str]]:
+        """The table's cells: its headings, the clean row, then a row for each budget."""
+
         def format_row(name: str, count: int, masked: int, interval: tuple[float, float]) -> list:
             accuracy = f"{count / self.samples:.1%}"
             if masked:
@@ -108,10 +116,50 @@ class Evaluation:
             rows.append(
                 format_row(format_budget(eps), self.robust[eps], self.masked[eps], interval)
             )
-        return format_columns(rows)
+        return rows
+
+    def to_latex(self) -> str:
+        """The table as a `tabular` environment, for the booktabs package."""
+        norm = self.settings.get("norm")
+        names = [format_latex_budget(norm, eps) for eps in self.budgets]
+        return format_latex_table(self.format_rows(), names)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `per_sample`, as `json.loads` would return it."""
+        audit = self.audit and vars(self.audit) | {
+            "rounds": [each._asdict() for each in self.audit.rounds],
+            "description": str(self.audit),
+        }
+        budgets = [
+            {"eps": eps if eps < math.inf else None, **self.summarize_budget(eps)}
+            for eps in self.budgets
+        ]
+        summary = self.summarize_clean() | {
+            "budgets": budgets,
+            "audit": audit,
+            "checks": [check._asdict() for check in self.checks],
+            "notes": self.notes,
+            "gradient_passes": self.gradient_passes,
+            "forward_passes": self.forward_passes,
+            "settings": self.settings,
+        }
+        return convert_to_json(summary)
+
+    def summarize_clean(self) -> dict[str, Any]:
+        names = "samples", "correct", "clean_accuracy", "clean_interval", "class_samples"
+        return {name: getattr(self, name) for name in names}
+
+    def summarize_budget(self, eps: float) -> dict[str, Any]:
+        figures = {name: getattr(self, name)[eps] for name in BUDGET_FIELDS}
+        return figures | {"class_accuracy": self.class_accuracy.get(eps, {})}
 
     def _compute_interval(self, accuracy: float) -> tuple[float, float]:
         return compute_wilson_interval(accuracy * self.samples, self.samples)
+
+
+def convert_to_json(summary: dict[str, Any]) -> dict[str, Any]:
+    """A deep copy in which tuples are lists and keys are strings."""
+    return json.loads(json.dumps(summary, allow_nan=False))
 
 
 def format_columns(rows: Sequence[Sequence[str]]) -> str:

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from ..core.batch import select_rows
+from ..core.objectives import OBJECTIVES
 
 
 class Verdict(IntEnum):
+    """From the worst to the best, so that a sample's worst case is its minimum."""
+
     WRONG = 0  # Misclassified before any attack.
     FOOLED = 1
     MASKED = 2  # Not fooled, but no attack had a usable gradient or a finite output.
@@ -60,6 +63,20 @@ class SampleResults:
 
     def copy_to_cpu(self) -> SampleResults:
         return replace(self, adversarial=self.adversarial.cpu())
+
+
+def select_worst_case(all_results: Sequence[SampleResults]) -> SampleResults:
+    """Join several norms' results on the same samples into one budget, for `VerdictCounts`. It has
+    each sample's lowest verdict and, in segmentation, the prediction with the most wrong pixels."""
+    first = all_results[0]
+    verdicts = torch.cat([each.verdicts for each in all_results], 1).amin(1, keepdim=True)
+    worst_case = replace(first, verdicts=verdicts)
+    if OBJECTIVES[first.task].is_dense:
+        predictions = torch.cat([each.predictions for each in all_results], 1)
+        correct_counts = (predictions == first.labels[:, None]).flatten(2).sum(2)
+        rows = torch.arange(len(first))[:, None]
+        worst_case.predictions = predictions[rows, correct_counts.argmin(1, keepdim=True)]
+    return worst_case
 
 
 def concatenate_results(parts: Sequence[SampleResults]) -> SampleResults:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.objectives.segmentation import VOID_REMEDY
 from .budgets import format_budget
-from .report import Evaluation, format_columns
+from .report import Evaluation
 from .samples import SampleResults
 
 
@@ -44,7 +44,14 @@ class SegmentationEvaluation(Evaluation):
             for eps, accuracy in self.accuracy.items()
         }
 
-    def format_table(self) -> str:
+    def summarize_clean(self) -> dict[str, Any]:
+        return super().summarize_clean() | {"clean_miou": self.clean_miou}
+
+    def summarize_budget(self, eps: float) -> dict[str, Any]:
+        figures = {"miou": self.miou[eps], "class_iou": self.class_iou[eps]}
+        return super().summarize_budget(eps) | figures
+
+    def format_rows(self) -> list[list[str]]:
         rows = [["budget", "pixel accuracy", "mIoU", "masked"]]
         rows.append(["clean", f"{self.clean_accuracy:.1%}", f"{self.clean_miou:.1%}", ""])
         for eps, (low, high) in self.accuracy_range.items():
@@ -52,7 +59,7 @@ class SegmentationEvaluation(Evaluation):
             rows.append(
                 [format_budget(eps), accuracy, f"{self.miou[eps]:.1%}", str(self.masked[eps])]
             )
-        return format_columns(rows)
+        return rows
 
 
 def count_pixels(results: SampleResults) -> Tensor:
