@@ -28,7 +28,7 @@ def get_outcome(run):
     return run.results["budgets"], run.results["audit"], run.results["fooled_by"]
 
 
-def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, tmp_path, monkeypatch):
+def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, monkeypatch):
     whole = run_cli("evaluate", cliff_directory, *CLIFF, "--fail-under", "0.9")
     assert whole.status == 1 and whole.results["budgets"][0]["robust"] == 30
     audit = whole.results["audit"]
@@ -50,11 +50,35 @@ def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, tmp_path, 
     assert get_outcome(resumed) == get_outcome(whole) and keys.count("short") == 4
     assert read_tree(resumed.out).keys() == read_tree(whole.out).keys()
 
+
+def test_each_threat_has_its_own_audit_in_any_run(run_cli, cliff_directory, tmp_path, monkeypatch):
+    arguments = "evaluate", cliff_directory, *CLIFF[:2], "--steps", "10", "--save-images"
+    arguments += "--threat", "l2:0.01", "linf:8/255"
     run = torchrun(
-        "-m", "thundernna_ext.cli", *arguments, "--device", "cpu", "--out", tmp_path / "two"
+        "-m", "thundernna_ext.cli", *arguments, "--device=cpu", "--out", tmp_path / "two"
     )
     assert run.returncode == 0, run.stderr
-    assert get_outcome(CommandRun(0, tmp_path / "two", "")) == get_outcome(whole)
+    expected = CommandRun(0, tmp_path / "two", "")
+    assert [each["audit"]["escalated"] for each in expected.results["norms"].values()] == [0, 1]
+    assert expected.results["worst_case"]["robust"] == 30
+
+    def interrupt_escalation(
+        self, follow_up, *rest, attack=follow_ups.RecordedSurvivors._attack_group
+    ):
+        calls.append((self.job.threat_name, follow_up.key))
+        if calls.count(calls[-1]) == 1 and calls[-1] == ("linf", "short-all"):
+            raise KeyboardInterrupt
+        return attack(self, follow_up, *rest)
+
+    calls = []
+    monkeypatch.setattr(follow_ups.RecordedSurvivors, "_attack_group", interrupt_escalation)
+    assert run_cli(*arguments, eps=None).status == 130
+    resumed = run_cli(*arguments, "--batch-size", "7", eps=None)
+    assert calls.count(("l2", "short")) == calls.count(("linf", "short")) == 1
+    for key in ("budgets", "worst_case", "norms"):
+        assert resumed.results[key] == expected.results[key]
+    assert resumed.rows == expected.rows
+    assert read_tree(resumed.out).keys() == read_tree(expected.out).keys()
 
 
 @pytest.mark.parametrize("target", [[], ["--target", "9"]])

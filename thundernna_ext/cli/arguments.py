@@ -3,6 +3,7 @@
 import math
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ METHODS = (
     "cascade, autoattack, thundernna, fgsm, pgd, second_order, apgd, apgd_targeted, square, fab, "
     "decision or transfer"
 )
+NORMS = "linf, l2, l1, l0 (values), l0_pixel (pixels) or patch (the side of a square)"
 DEMO_BUDGETS = [levels / 255 for levels in (0.125, 0.25, 0.5, 1, 2, 4)]
 # The values that a command has for the options that it does not offer.
 IMPLICIT_VALUES: dict[str, Any] = {
@@ -20,6 +22,7 @@ IMPLICIT_VALUES: dict[str, Any] = {
     "norm": "linf",
     "model_output": None,
     "fail_under": None,
+    "threat": None,
     "transfer_to": [],
     "save_images": False,
 }
@@ -73,8 +76,12 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     add = evaluate.add_argument
     add("--eps", type=parse_budget, nargs="+",
         help="budgets, as in 1/255 4/255; default: find each image's smallest")  # fmt: skip
+    add("--threat", type=parse_threats, nargs="+", metavar="NORM:EPS",
+        help="several norms in one run, and each image's worst case: linf:8/255 l2:0.5 patch:5; "
+        "replaces --norm and --eps")  # fmt: skip
     add("--fail-under", type=parse_accuracy, nargs="+", metavar="ACCURACY",
-        help="exit with status 1 below these accuracies, one in 0..1 for each budget")  # fmt: skip
+        help="exit with status 1 below these accuracies, one in 0..1 for each budget or threat; "
+        "with --threat, a single or an extra last one is for the worst case")  # fmt: skip
     add("--save-images", action="store_true", help="keep the adversarial inputs as .npy files")
     _add_attack_options(evaluate, None)
 
@@ -100,7 +107,12 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
         compare.add_argument(
             flag, type=parse_budget, nargs="*", default=values, help=f"{text}: {default}"
         )
-    return Namespace(**IMPLICIT_VALUES | vars(parser.parse_args(argv)))
+    arguments = Namespace(**IMPLICIT_VALUES | vars(parser.parse_args(argv)))
+    if arguments.threat:
+        if names := sorted(arguments.given_options & {"eps", "norm"}):
+            evaluate.error(f"--threat holds the norms and their budgets; leave out --{names[0]}")
+        arguments.threat, arguments.norm = list(chain.from_iterable(arguments.threat)), None
+    return arguments
 
 
 def _add_input_options(parser: ArgumentParser) -> None:
@@ -141,7 +153,7 @@ def _add_runtime_options(parser: ArgumentParser) -> None:
 def _add_attack_options(parser: ArgumentParser, method: str | None) -> None:
     add = parser.add_argument_group("attack").add_argument
     add("--method", default=method, help=f"{METHODS}; default: {method or 'cascade'}")
-    add("--norm", default="linf", help="linf (the default), l2 or l1")
+    add("--norm", type=str.lower, default="linf", help=f"{NORMS}; default: linf")
     add("--loss", choices=("ce", "margin", "dlr"))
     add("--steps", type=parse_count)
     add("--step-size", type=parse_budget)
@@ -158,6 +170,19 @@ def parse_budget(text: str) -> float:
     if not 0 <= value < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a budget; write it as 4/255 or 0.03")
     return value
+
+
+def parse_threats(text: str) -> list[tuple[str, float]]:
+    """Parse NORM:EPS, or several between commas or spaces. The job validates the norms."""
+    threats = []
+    for word in text.replace(",", " ").split() or [text]:
+        norm, _, budget = word.partition(":")
+        if not norm or not 0 <= (eps := _parse_fraction(budget)) < math.inf:
+            raise ArgumentTypeError(
+                f"{text!r} is not NORM:EPS; write it as linf:8/255, l2:0.5 or patch:5"
+            )
+        threats.append((norm.lower(), eps))
+    return threats
 
 
 def parse_accuracy(text: str) -> float:

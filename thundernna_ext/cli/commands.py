@@ -16,14 +16,14 @@ from thundernna_ext.evaluation.distributed import enter_distributed_context
 
 from . import gate, paper
 from .exit_status import ExitStatus
-from .follow_ups import RecordedSurvivors
+from .follow_ups import audit_records
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
 from .inputs.model_sources import get_model_path
 from .job import Job
 from .pipeline import attack_remaining_images
 from .reporting import console, pages
-from .reporting.results import Results
+from .reporting.results import Results, UnionResults
 from .reporting.samples import generate_columns
 from .reporting.summary import create_summary
 from .storage.checkpoint import Checkpoint
@@ -49,20 +49,25 @@ def run_command(arguments: Namespace) -> ExitStatus:
         stack.enter_context(directory.acquire_lock())
         directory.validate_results()
         job = Job(arguments, dataset, device)
-        directory.validate_image_names(job.output_names)
-        directory.validate_inputs(_iterate_input_paths(arguments, dataset), job.output_names)
+        directory.validate_image_names(job.list_saved_names())
+        directory.validate_inputs(_iterate_input_paths(arguments, dataset), job.list_saved_names())
         checkpoint = Checkpoint(directory, job)
         checkpoint.resume_or_create()
         if context.rank == 0:
             console.print_job(job)
         attack_remaining_images(job, checkpoint, codecs)
-        records = checkpoint.load_complete_records()
-        survivors = RecordedSurvivors(job, checkpoint, records, codecs)
-        evidence = job.series[0].evaluator.audit_survivors(survivors, context, job.target)
+        jobs, joined = job.split_threats(), checkpoint.load_complete_records()
+        all_records = joined.split_threats([each.threat_name for each in jobs])
+        all_evidence = [
+            audit_records(each, directory, records, codecs)
+            for each, records in zip(jobs, all_records, strict=True)
+        ]
         # One failing rank makes torchrun stop the others, so only rank 0 reports a status.
         status = ExitStatus.SUCCESS
         if context.rank == 0:
-            status = _publish(job, Results(job, records, evidence), directory)
+            parts = list(map(Results, jobs, all_records, all_evidence))
+            results = UnionResults(job, parts) if arguments.threat else parts[0]
+            status = _publish(job, results, directory)
         context.barrier()  # Until rank 0 has published, every disk's checkpoint may be needed.
         if context.rank and directory.is_owner:
             directory.publish()
@@ -113,7 +118,7 @@ def _choose_demo_directory(overwrite: bool) -> Path:
     return next(path for path in paths if overwrite or not (path / REPORT).exists())
 
 
-def _publish(job: Job, results: Results, directory: OutputDirectory) -> ExitStatus:
+def _publish(job: Job, results: Results | UnionResults, directory: OutputDirectory) -> ExitStatus:
     is_comparison = job.arguments.command == "compare"
     profiles = paper.profile_methods(job, results.records) if is_comparison else []
     summary = create_summary(results, profiles, directory.context.world_size)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from thundernna_ext.evaluation.batches import Batch as InputBatch
+from thundernna_ext.evaluation.checks import Evidence
 from thundernna_ext.runtime.audit import FollowUp
 
 from .job import Batch, Job
@@ -19,7 +20,16 @@ from .pipeline import (
 )
 from .reporting.examples import EXAMPLE_COUNT
 from .storage.checkpoint import Checkpoint
+from .storage.directory import OutputDirectory
 from .storage.records import Records, merge_records
+
+
+def audit_records(
+    job: Job, directory: OutputDirectory, records: Records, encoders: Executor
+) -> Evidence:
+    """Update `records` with the audit of `job`, which has one norm. All ranks must call it."""
+    survivors = RecordedSurvivors(job, Checkpoint(directory, job), records, encoders)
+    return survivors.evaluator.audit_survivors(survivors, directory.context, job.target)
 
 
 class RecordedSurvivors:

@@ -1,41 +1,60 @@
-"""`--fail-under`: compares robust accuracy with a limit at each budget."""
+"""`--fail-under`: compares robust accuracy with a limit at each budget, or in the worst case."""
 
 from argparse import Namespace
 from typing import Any
 
-from thundernna_ext.evaluation import Evaluation
-from thundernna_ext.evaluation.budgets import format_budget
+from thundernna_ext.evaluation import Evaluation, UnionEvaluation
+from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 
 def validate_limits(arguments: Namespace) -> None:
-    limits, budgets = arguments.fail_under, arguments.eps or []
-    if limits and len(limits) != len(budgets):
+    limits, budgets = arguments.fail_under, arguments.threat or arguments.eps or []
+    if not limits or len(limits) == len(budgets):
+        return
+    if not arguments.threat:
         raise ValueError(
             f"--fail-under needs one accuracy for each budget of --eps, in the same order; got "
             f"{len(limits)} for {len(budgets)}"
         )
+    if len(limits) not in (1, len(budgets) + 1):
+        raise ValueError(
+            "--fail-under needs one accuracy for the worst case, or one for each --threat in the "
+            f"same order, optionally followed by the worst case's; got {len(limits)} for "
+            f"{len(budgets)} threats"
+        )
 
 
 def check_limits(
-    arguments: Namespace, evaluation: Evaluation, skipped_count: int
+    arguments: Namespace, evaluation: Evaluation | UnionEvaluation, skipped_count: int
 ) -> list[dict[str, Any]]:
     """Masked and skipped images have no verdict, so both count as not robust."""
-    checks = []
-    for eps, limit in zip(arguments.eps or [], arguments.fail_under or [], strict=False):
-        image_count = evaluation.samples + skipped_count
-        accuracy = evaluation.robust[eps] / image_count
-        checks.append(
-            {
-                "eps": eps,
-                "limit": limit,
-                "accuracy": accuracy,
-                "robust": evaluation.robust[eps],
-                "images": image_count,
-                "without_verdict": evaluation.masked[eps] + skipped_count,
-                "passed": accuracy >= limit,
-            }
-        )
-    return checks
+    limits, image_count = arguments.fail_under, evaluation.samples + skipped_count
+    if isinstance(evaluation, UnionEvaluation):
+        threats = arguments.threat if len(limits) >= len(arguments.threat) else []
+        by_norm = evaluation.evaluations
+        subjects = [(n, e, by_norm[n].robust[e], by_norm[n].masked[e]) for n, e in threats]
+        subjects.append((None, None, evaluation.robust, evaluation.masked))
+    else:
+        subjects = [(None, e, evaluation.robust[e], evaluation.masked[e]) for e in arguments.eps]
+    return [
+        {
+            **({"norm": norm} if isinstance(evaluation, UnionEvaluation) else {}),
+            "eps": eps,
+            "limit": limit,
+            "accuracy": robust / image_count,
+            "robust": robust,
+            "images": image_count,
+            "without_verdict": masked + skipped_count,
+            "passed": robust / image_count >= limit,
+        }
+        for (norm, eps, robust, masked), limit in zip(subjects, limits, strict=False)
+    ]
+
+
+def _describe_subject(check: dict[str, Any]) -> str:
+    if (eps := check["eps"]) is None:
+        return "in the worst case"
+    return f"at {format_threat(check['norm'], eps) if 'norm' in check else format_budget(eps)}"
 
 
 def describe_check(check: dict[str, Any]) -> str:
@@ -43,7 +62,7 @@ def describe_check(check: dict[str, Any]) -> str:
     # Enough digits that a miss never prints as the limit itself.
     digits = next((d for d in range(1, 8) if f"{accuracy:.{d}%}" != f"{limit:.{d}%}"), 1)
     text = (
-        f"{'PASS' if check['passed'] else 'FAIL'}: accuracy at {format_budget(check['eps'])} is "
+        f"{'PASS' if check['passed'] else 'FAIL'}: accuracy {_describe_subject(check)} is "
         f"{accuracy:.{digits}%} ({check['robust']}/{check['images']}), "
         f"{'not ' if check['passed'] else ''}under the limit of {limit:.{digits}%} "
         f"(--fail-under {limit:g})."

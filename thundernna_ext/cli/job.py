@@ -1,5 +1,8 @@
 """A command's inputs and attacks, validated before anything is written."""
 
+from __future__ import annotations
+
+import copy
 import hashlib
 import math
 from argparse import Namespace
@@ -14,10 +17,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation import Evaluator
 from thundernna_ext.evaluation.batches import get_pool_size
 from thundernna_ext.evaluation.clean import probe_batch
+from thundernna_ext.evaluation.driver import create_evaluators
 from thundernna_ext.models import ModelSession
+from thundernna_ext.ops.validation import validate_choice
 
 from .inputs import fingerprint, labels
 from .inputs.archive import ArchiveDataset
@@ -35,6 +41,7 @@ ATTACK_OPTIONS = (
 )
 OPTIONS = (*ATTACK_OPTIONS, "precision", "engine", "seed")
 MIN_PERTURBATION = "min_perturbation"
+_NO_THREATS = {"threat": None, "fail_under": None}
 Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
 
 
@@ -46,6 +53,10 @@ class Series:
     space: str
     evaluator: Evaluator
 
+    @property
+    def norm(self) -> str:
+        return self.evaluator.attack.options.norm
+
 
 class Job:
     """An image's index is its position in `names`, which lists the labeled images only."""
@@ -53,6 +64,7 @@ class Job:
     def __init__(self, arguments: Namespace, dataset: Dataset, device: torch.device) -> None:
         _validate_arguments(arguments)
         self.arguments, self.dataset, self.device = arguments, dataset, device
+        self.threat_name = ""  # The norm, in a job that `split_threats` has made.
         # A factory must build the same model on every run and rank.
         torch.manual_seed(arguments.seed)
         overrides = Overrides(arguments.size, arguments.mean, arguments.std)
@@ -114,16 +126,37 @@ class Job:
             sizes = chain(sizes, map(self.dataset.read_stored_size, self.labels.indices))
         return get_pool_size(len(self.first_image) * max(map(math.prod, sizes)))
 
+    def split_threats(self) -> list[Job]:
+        """For `--threat`, the job that `--norm` and `--eps` would give for each norm, with the
+        same evaluator. Any other job stays whole."""
+        return list(map(self._select_threat, self.series)) if self.arguments.threat else [self]
+
+    def _select_threat(self, series: Series) -> Job:
+        job = copy.copy(self)
+        job.series, job.threat_name = [series], series.norm
+        job.output_names = self.output_names
+        changes = {"norm": series.norm, "eps": list(series.evaluator.budgets)}
+        job.arguments = Namespace(**vars(self.arguments) | changes | _NO_THREATS)
+        return job
+
+    def get_output_name(self, index: int) -> str:
+        """The path of an adversarial image under images/, where each threat has a directory."""
+        return f"{self.threat_name}/{self.output_names[index]}".removeprefix("/")
+
+    def list_saved_names(self) -> list[str]:
+        indices = range(len(self.output_names))
+        return [job.get_output_name(index) for job in self.split_threats() for index in indices]
+
     @cached_property
     def output_names(self) -> list[str]:
-        """The path of each adversarial image under images/; empty if none is saved."""
+        """The name of each adversarial image; empty if none is saved."""
         if self.arguments.command == "attack":
             return create_output_names(self.names, ".png")
         return create_output_names(self.names, ARRAY_SUFFIX) if self.arguments.save_images else []
 
     @property
     def finds_distances(self) -> bool:
-        return self.arguments.eps is None
+        return self.series[0].evaluator.finds_distances
 
     def load_images(self, indices: Collection[int]) -> Batch:
         dataset_indices = self.labels.indices[list(indices)]
@@ -187,8 +220,10 @@ class Job:
             "mean": self.classifier.mean,
             "std": self.classifier.std,
             "eps": None
-            if self.finds_distances
+            if self.arguments.eps is None
             else {series.space: series.evaluator.budgets for series in self.series},
+            "threat": self.arguments.threat
+            and {series.norm: series.evaluator.budgets for series in self.series},
             **{name: getattr(self.arguments, name) for name in OPTIONS},
             "model_output": self.arguments.model_output,
             "bit_depth": self.arguments.bit_depth,
@@ -210,7 +245,9 @@ class Job:
 def _validate_arguments(arguments: Namespace) -> None:
     if bool(arguments.mean) != bool(arguments.std):
         raise ValueError("--mean and --std must be given together")
-    if arguments.method not in (None, "decision") and arguments.eps is None:
+    for norm, _ in arguments.threat or [(arguments.norm, None)]:
+        validate_choice("norm", norm, THREAT_MODELS)
+    if arguments.method not in (None, "decision") and arguments.eps is arguments.threat is None:
         raise ValueError(
             f"--method {arguments.method} requires --eps; leave out both to find each image's "
             "smallest perturbation"
@@ -252,6 +289,15 @@ def _create_series(
     options = {name: getattr(arguments, name) for name in OPTIONS} | {"output": classifier.output}
     options["surrogate"] = surrogates[0] if len(surrogates) == 1 else surrogates or None
     pixel_space = {"mean": classifier.mean, "std": classifier.std}
+    if threats := arguments.threat:
+        del options["norm"]
+        budgets_by_norm = {
+            norm: [eps for other, eps in threats if other == norm] for norm, _ in threats
+        }
+        evaluators = create_evaluators(
+            classifier.network, budgets_by_norm, **options, **pixel_space
+        )
+        return [Series(arguments.method or "cascade", "pixels", each) for each in evaluators]
     if arguments.command != "compare":
         evaluator = Evaluator(classifier.network, arguments.eps, **options, **pixel_space)
         method = MIN_PERTURBATION if arguments.eps is None else arguments.method or "cascade"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,20 +16,21 @@ from tqdm import tqdm
 
 from thundernna_ext.evaluation import SampleResults
 from thundernna_ext.evaluation.distributed import DistributedContext
+from thundernna_ext.evaluation.driver import evaluate_threats
 
 from .inputs.images import encode_losslessly
 from .job import Batch, Job
 from .reporting.examples import EXAMPLE_COUNT, create_examples
 from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
-from .storage.records import Batching, Records, merge_records
+from .storage.records import Batching, Records, join_threats, merge_records
 
 
 def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor) -> None:
     """Attack this rank's shard of the images that the checkpoint does not hold yet."""
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
-    example_count = len(finished.examples)
+    example_counts = Counter(each.get("threat", "") for each in finished.examples)
     batching = _select_batching(job, context, finished)
     job.batch_size = batching.batch_size
     # The batches of an uninterrupted run, less the finished images.
@@ -41,9 +42,7 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
 
     def attack_next(batch: Batch) -> tuple[Records, dict[str, Tensor]]:
-        nonlocal example_count
-        records, adversarial = attack_batch(job, batch, EXAMPLE_COUNT - example_count)
-        example_count += len(records.examples)
+        records, adversarial = attack_batch(job, batch, example_counts)
         records.batching = batching
         return records, adversarial
 
@@ -82,7 +81,7 @@ def process_batches(
 ) -> None:
     """Attack this rank's `batches` of indices, and save the records under `key`."""
     context, image_count = checkpoint.directory.context, sum(map(len, batches))
-    is_quiet, title = context.rank > 0 or None, key and f"audit ({key})"
+    is_quiet, title = context.rank > 0 or None, key and f"{job.threat_name} audit ({key})".strip()
     with (
         ThreadPoolExecutor(1) as reader,
         ThreadPoolExecutor(1) as writer,
@@ -119,20 +118,30 @@ def group_by_shape(batch: Batch) -> list[dict[int, Tensor]]:
     return list(groups.values())
 
 
-def attack_batch(job: Job, batch: Batch, example_count: int) -> tuple[Records, dict[str, Tensor]]:
-    """Return the batch's records, and the images to save by name."""
+def attack_batch(
+    job: Job, batch: Batch, example_counts: Counter[str]
+) -> tuple[Records, dict[str, Tensor]]:
+    """Return the batch's records, and the images to save by name. Update `example_counts`, which
+    counts the run's examples by `Job.threat_name`."""
     parts = [Records(skipped={i: each for i, each in batch.items() if isinstance(each, str)})]
     adversarial: dict[str, Tensor] = {}
     for group in group_by_shape(batch):
         pixels = torch.stack(list(group.values())).to(job.device)
         all_results = _run_attacks(job, pixels, torch.tensor(list(group)))
-        records, images = create_records(job, pixels, all_results, example_count)
+        records_by_name = {}
+        for position, threat_job in enumerate(job.split_threats()):
+            name = threat_job.threat_name
+            own_results = [all_results[position]] if name else all_results
+            example_count = EXAMPLE_COUNT - example_counts[name]
+            records, images = create_records(threat_job, pixels, own_results, example_count)
+            records_by_name[name] = records
+            example_counts[name] += len(records.examples)
+            adversarial |= images
+        records = join_threats(records_by_name)
         # The images that the model must see together share a value.
         indices = records.columns["index"]
         is_independent = all_results[0].is_independent
         records.columns["batch"] = indices if is_independent else np.full_like(indices, indices[0])
-        example_count -= len(records.examples)
-        adversarial |= images
         parts.append(records)
     return merge_records(parts), adversarial
 
@@ -148,7 +157,7 @@ def create_records(
         records.examples = create_examples(job, pixels, results, example_count)
     if not job.output_names:
         return records, {}
-    names = (job.output_names[index] for index in results.indices.tolist())
+    names = map(job.get_output_name, results.indices.tolist())
     return records, dict(zip(names, results.adversarial.cpu(), strict=True))
 
 
@@ -156,6 +165,11 @@ def _run_attacks(job: Job, pixels: Tensor, indices: Tensor) -> list[SampleResult
     values = job.labels.values
     labels = None if values is None else torch.from_numpy(values[indices.numpy()])
     with report_model_errors(job, pixels, indices):
+        if job.arguments.threat:
+            evaluators = [each.evaluator for each in job.series]
+            return evaluate_threats(
+                evaluators, job.convert_to_inputs(pixels, "pixels"), labels, indices
+            )
         return [
             each.evaluator.evaluate_batch(
                 job.convert_to_inputs(pixels, each.space), labels, indices, target=job.target

@@ -5,33 +5,57 @@ from typing import Any
 import numpy as np
 
 from thundernna_ext.evaluation import Verdict
+from thundernna_ext.evaluation.union import WORST_CASE
 
 from ..reporting.summary import RESULTS_FORMAT
 from .paired import compute_mcnemar_p_value, compute_tango_interval
-from .runs import Run, find_common_budgets, list_caveats
+from .runs import Run, find_common_threats, list_caveats, name_threats
 
 SIGNIFICANCE_LEVEL = 0.05
+VerdictPair = tuple[np.ndarray, np.ndarray]  # Before and after.
 
 
-def summarize_changes(before: Run, after: Run) -> dict[str, Any]:
+def pair_verdicts(before: Run, after: Run) -> dict[str, VerdictPair]:
+    """Both runs' verdicts under each common threat, by its name. If either ran with `--threat`
+    and they share several, the worst case of those follows."""
+    threats, is_union = find_common_threats(before, after), before.is_union or after.is_union
+    groups = dict(zip(name_threats(threats, is_union), ([each] for each in threats), strict=True))
+    if is_union and len(threats) > 1:
+        groups[WORST_CASE] = threats
+    return {
+        name: (before.get_verdicts(*group), after.get_verdicts(*group))
+        for name, group in groups.items()
+    }
+
+
+def summarize_changes(before: Run, after: Run, pairs: dict[str, VerdictPair]) -> dict[str, Any]:
     clean = (np.where(run.is_correct, Verdict.ROBUST, Verdict.WRONG) for run in (before, after))
+    threats = [*find_common_threats(before, after), (None, None)]
     budgets = [
-        {"eps": eps, **compare_verdicts(before.get_verdicts(eps), after.get_verdicts(eps))}
-        for eps in find_common_budgets(before, after)
+        {"name": name, "norm": norm, "eps": eps, **compare_verdicts(*pair)}
+        for (name, pair), (norm, eps) in zip(pairs.items(), threats, strict=False)
     ]
-    focus = max(budgets, key=lambda each: (abs(each["change"]), each["gained"] + each["lost"]))
+    worst_case = budgets.pop() if WORST_CASE in pairs else None
+    focus = worst_case or max(
+        budgets, key=lambda each: (abs(each["change"]), each["gained"] + each["lost"])
+    )
     return {
         "format": RESULTS_FORMAT,
         "command": "diff",
         "samples": len(before.files),
         "before": _describe_run(before),
         "after": _describe_run(after),
-        "clean": compare_verdicts(*clean),
+        "clean": {"name": "clean", **compare_verdicts(*clean)},
         "budgets": budgets,
+        **({"worst_case": worst_case} if worst_case else {}),
+        "focus": focus["name"],
         "focus_eps": focus["eps"],
-        "classes": _compare_classes(before, after, focus["eps"]),
+        "classes": _compare_classes(after, pairs[focus["name"]]),
         "notes": list_caveats(before, after),
-        "settings": {key: after.settings[key] for key in ("norm", "labels")},
+        "settings": {
+            "norm": before.settings["norm"] and after.settings["norm"],
+            "labels": after.settings["labels"],
+        },
     }
 
 
@@ -67,9 +91,9 @@ def _count_discordant(before: np.ndarray, after: np.ndarray) -> tuple[int, int]:
     return int((after & ~before).sum()), int((before & ~after).sum())
 
 
-def _compare_classes(before: Run, after: Run, eps: float) -> list[dict[str, Any]]:
+def _compare_classes(after: Run, pair: VerdictPair) -> list[dict[str, Any]]:
     """List the classes in which an image changed, by the size of the net change."""
-    was_robust, is_robust = (run.get_verdicts(eps) == Verdict.ROBUST for run in (before, after))
+    was_robust, is_robust = (verdicts == Verdict.ROBUST for verdicts in pair)
     sizes = np.bincount(after.labels)
     old, new, gained, lost = (
         np.bincount(after.labels[mask], minlength=len(sizes)).tolist()

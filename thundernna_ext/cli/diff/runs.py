@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from thundernna_ext.evaluation import Verdict
-from thundernna_ext.evaluation.budgets import format_budget
+from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 from ..inputs.discovery import abbreviate_list
 from ..job import ATTACK_OPTIONS
 from ..reporting.distances import Distances, choose_budgets
 from ..reporting.summary import RESULTS_FORMAT
 from ..storage.layout import RESULTS, SAMPLES, SETTINGS, read_json
+
+Threat = tuple[str, float]  # A norm and a budget.
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Run:
     labels: np.ndarray
     label_names: dict[int, str]
     is_correct: np.ndarray
-    verdicts: dict[float, np.ndarray]  # by budget; with `distances`, at the one budget inf
+    verdicts: dict[Threat, np.ndarray]  # With `distances`, at the one budget inf
     distances: Distances | None
 
     @property
@@ -39,10 +41,16 @@ class Run:
     def method(self) -> str:
         return self.summary["budgets"][0]["method"]
 
-    def get_verdicts(self, eps: float) -> np.ndarray:
-        return (
-            self.distances.compute_verdicts([eps])[:, 0] if self.distances else self.verdicts[eps]
-        )
+    @property
+    def is_union(self) -> bool:
+        """Whether it ran with `--threat`."""
+        return "worst_case" in self.summary
+
+    def get_verdicts(self, *threats: Threat) -> np.ndarray:
+        """Each image's worst verdict under `threats`."""
+        if self.distances:
+            return self.distances.compute_verdicts([eps for _, eps in threats]).min(1)
+        return np.min([self.verdicts[threat] for threat in threats], 0)
 
 
 def read_run(path: Path) -> Run:
@@ -65,8 +73,10 @@ def read_run(path: Path) -> Run:
 
 def _read_samples(path: Path, summary: dict[str, Any]) -> Run:
     has_distances = "median_distance" in summary
-    budgets = [np.inf] if has_distances else [each["eps"] for each in summary["budgets"]]
-    headings = [f"verdict@{format_budget(eps)}" for eps in budgets]
+    norm, budgets = summary["settings"]["norm"], summary["budgets"]
+    threats = [(norm or each["norm"], each["eps"]) for each in budgets]
+    threats = [(norm, np.inf)] if has_distances else threats
+    headings = [f"verdict@{name}" for name in name_threats(threats, has_norms=not norm)]
     if has_distances or summary["command"] == "attack":
         headings = ["verdict"]
     files, label_names = [], {}
@@ -94,9 +104,13 @@ def _read_samples(path: Path, summary: dict[str, Any]) -> Run:
         arrays["label"],
         label_names,
         arrays["is_correct"],
-        {eps: arrays[heading] for eps, heading in zip(budgets, headings, strict=True)},
+        {threat: arrays[heading] for threat, heading in zip(threats, headings, strict=True)},
         Distances(arrays["distance"], arrays["verdict"]) if has_distances else None,
     )
+
+
+def name_threats(threats: Iterable[Threat], has_norms: bool) -> list[str]:
+    return [format_threat(norm, eps) if has_norms else format_budget(eps) for norm, eps in threats]
 
 
 def validate_comparable(before: Run, after: Run) -> None:
@@ -110,11 +124,14 @@ def _find_attack_difference(before: Run, after: Run) -> str | None:
         | {"method": run.method, "command": run.summary["command"].replace("demo", "evaluate")}
         for run in (before, after)
     )
+    if is_union := before.is_union or after.is_union:  # The common threats are compared.
+        del first["norm"]
     if changed := [f"{k} ({first[k]} and {second[k]})" for k in first if first[k] != second[k]]:
         return f"their attacks differ in {', '.join(changed)}; run both with the same options"
-    if not find_common_budgets(before, after):
-        listed = (" ".join(map(format_budget, run.verdicts)) for run in (before, after))
-        return f"they have no budget in common ({' and '.join(listed)}); give both the same --eps"
+    if not find_common_threats(before, after):
+        listed = " and ".join(" ".join(name_threats(r.verdicts, is_union)) for r in (before, after))
+        noun, flag = ("threat", "--threat") if is_union else ("budget", "--eps")
+        return f"they have no {noun} in common ({listed}); give both the same {flag}"
     return None
 
 
@@ -139,18 +156,23 @@ def _find_data_difference(before: Run, after: Run) -> str | None:
     return None
 
 
-def find_common_budgets(before: Run, after: Run) -> Sequence[float]:
+def find_common_threats(before: Run, after: Run) -> list[Threat]:
     if before.distances and after.distances:
         distances = np.concatenate([before.distances.values, after.distances.values])
-        return choose_budgets(distances, before.settings["norm"])
-    return sorted(before.verdicts.keys() & after.verdicts.keys())
+        norm = before.settings["norm"]
+        return [(norm, eps) for eps in choose_budgets(distances, norm)]
+    return [threat for threat in after.verdicts if threat in before.verdicts]
 
 
 def list_caveats(before: Run, after: Run) -> list[str]:
     notes = []
     if unpaired := sorted(before.verdicts.keys() ^ after.verdicts.keys()):
-        listed = ", ".join(map(format_budget, unpaired))
-        notes.append(f"Budgets that only one run measured are not compared: {listed}.")
+        is_union = before.is_union or after.is_union
+        noun, listed = (
+            "Threats" if is_union else "Budgets",
+            ", ".join(name_threats(unpaired, is_union)),
+        )
+        notes.append(f"{noun} that only one run measured are not compared: {listed}.")
     if before.settings["size"] != after.settings["size"]:
         notes.append(
             f"The input sizes differ ({before.settings['size']} and {after.settings['size']}), so "
@@ -182,4 +204,4 @@ def list_caveats(before: Run, after: Run) -> list[str]:
 
 def _get_cascade_version(run: Run) -> int:
     """Each release that strengthened the cascade also added one of these keys."""
-    return len({"images_checksum", "audit"} & run.summary.keys())
+    return len({"images_checksum", "norms" if run.is_union else "audit"} & run.summary.keys())

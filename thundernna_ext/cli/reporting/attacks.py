@@ -17,14 +17,15 @@ SUITES = {
 def describe_attack(job: Job) -> dict[str, Any]:
     method, options = job.series[0].method, job.series[0].evaluator.options
     settings = {name: options[name] for name in ATTACK_OPTIONS[2:] if name in options}
-    if method not in SUITES:
+    if method not in SUITES and not job.arguments.threat:  # Each norm resolves its own.
         resolved = Attack(job.classifier.network, **options).options
         settings = {name: getattr(resolved, name) for name in ("steps", "restarts")} | settings
     if job.arguments.surrogate:
         settings["surrogate"] = " and ".join(job.arguments.surrogate)
     if job.target is not None:
         settings["target"] = job.classes.names[job.target]
-    settings = {"norm": job.arguments.norm, **settings, "seed": job.arguments.seed}
+    norms = " and ".join(series.norm for series in job.series)
+    settings = {"norm": norms, **settings, "seed": job.arguments.seed}
     listed = ", ".join(f"{name}={_format_value(value)}" for name, value in settings.items())
     description = f"{SUITES.get(method, method)} ({listed})"
     # Whole levels and a target both exclude perturbations that the threat model allows.

@@ -40,9 +40,9 @@ class Axes:
             else any("/" in format_budget(e) for e in budgets)
         )
         unit = 255 if in_levels else 1
+        ticks = choose_ticks((max(budgets) or 1) * unit, THREAT_MODELS[norm].is_discrete)
         self.x_ticks = {  # The text of each tick, by budget.
-            tick / unit: f"{tick:g}" + ("/255" if tick and in_levels else "")
-            for tick in choose_ticks((max(budgets) or 1) * unit)
+            tick / unit: f"{tick:g}" + ("/255" if tick and in_levels else "") for tick in ticks
         }
         self.y_ticks = [1 - tick for tick in choose_ticks(max(1 - y_min, 0.05))]
 
@@ -64,9 +64,10 @@ class Axes:
             yield f"M{LEFT} {self.scale_y(count / len(verdicts)):g}{steps}H{RIGHT}"
 
 
-def choose_ticks(largest: float) -> list[float]:
+def choose_ticks(largest: float, is_discrete: bool = False) -> list[float]:
     """Return up to six evenly spaced round values from 0 to at least `largest`."""
     magnitude = 10 ** math.floor(math.log10(largest / 5))
     steps = (factor * magnitude for factor in (1, 2, 4, 5, 10))
     step = next(step for step in steps if largest / step - 1e-9 <= 5)
+    step = max(step, 1) if is_discrete else step
     return [index * step for index in range(math.ceil(largest / step - 1e-9) + 1)]

@@ -12,7 +12,7 @@ from ..gate import describe_check
 from ..job import Job
 from ..storage.layout import escape_name
 from . import wording
-from .results import Results
+from .results import Results, UnionResults
 
 LABEL_SOURCES = {
     "table": "the table",
@@ -30,7 +30,9 @@ def print_job(job: Job) -> None:
     print(f"Labels come from {LABEL_SOURCES[job.labels.source]}.", flush=True)
 
 
-def print_results(results: Results, summary: dict[str, Any], report_path: Path) -> None:
+def print_results(
+    results: Results | UnionResults, summary: dict[str, Any], report_path: Path
+) -> None:
     if summary["command"] == "demo":
         print(*map(_describe_example, results.records.examples), sep="\n", end="\n\n")
     if summary["command"] == "compare":
@@ -38,7 +40,7 @@ def print_results(results: Results, summary: dict[str, Any], report_path: Path) 
     else:
         print(results.evaluation.format_table())
         print(wording.create_headline(summary), summary["attack"]["meaning"], sep="\n")
-        for line in results.evaluation.format_checks()[: None if "checks" in summary else 1]:
+        for line in results.evaluation.format_checks()[: 1 if "target" in summary else None]:
             print(line)
     if "target" in summary:
         print(wording.describe_target(summary["target"]))

@@ -33,4 +33,6 @@ def choose_budgets(distances: np.ndarray, norm: str) -> list[float]:
     unit = 255 if THREAT_MODELS[norm].is_elementwise else 1
     found = distances[np.isfinite(distances) & (distances > 0)] * unit
     largest = 2.0 ** math.ceil(math.log2(np.quantile(found, 0.9))) if len(found) else 8.0
+    if THREAT_MODELS[norm].is_discrete:
+        return sorted({max(largest / 2**k, 1.0) for k in range(6)})
     return sorted({min(largest / 2**k / unit, 1.0 if unit > 1 else math.inf) for k in range(6)})

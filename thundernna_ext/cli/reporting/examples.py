@@ -42,6 +42,7 @@ def create_examples(
         examples.append(
             {
                 "file": job.names[results.indices[row]],
+                "threat": job.threat_name,
                 "eps": float(results.distance[row]) if job.finds_distances else eps,
                 "original": original_tiles[position],
                 "change": {"picture": encode_data_uri(0.5 + gain * perturbation), "gain": gain},

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation import Verdict
-from thundernna_ext.evaluation.budgets import format_budget
+from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 from ..gate import describe_check
 from . import wording
 from .charts import Axes
 from .examples import EXAMPLE_COUNT
-from .results import Results
+from .results import Results, UnionResults
 
 WEAKEST_CLASS_COUNT = 10
+THREAT_EXAMPLE_COUNT = 2  # For each norm of a run with --threat.
 # With fewer images, a class's 95% interval spans more than half of the scale.
 MIN_CLASS_SIZE = 10
 ENVIRONMENT = Environment(
@@ -24,12 +26,13 @@ ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-ENVIRONMENT.globals.update(Axes=Axes)
+ENVIRONMENT.globals.update(Axes=Axes, format_threat=format_threat)
 ENVIRONMENT.filters.update(
     budget=format_budget,
     distance=wording.format_distance,
     percent=wording.format_percent,
-    norm_name=lambda norm: norm.capitalize().replace("inf", "∞"),
+    norm_name=lambda norm: THREAT_MODELS[norm].title,
+    threat_model=THREAT_MODELS.__getitem__,
     describe_check=describe_check,
     describe_target=wording.describe_target,
 )
@@ -39,38 +42,59 @@ def render_template(name: str, summary: dict[str, Any], **values: Any) -> str:
     return ENVIRONMENT.get_template(name).render(summary, **values)
 
 
-def render_report(results: Results, summary: dict[str, Any], profiles: list[dict[str, Any]]) -> str:
+def render_report(
+    results: Results | UnionResults, summary: dict[str, Any], profiles: list[dict[str, Any]]
+) -> str:
     if profiles:
         return render_template("compare.html", summary, profiles=profiles)
+    if isinstance(results, UnionResults):
+        return _render_union(results, summary)
+    # Rank the classes at the budget that comes nearest to halving the accuracy.
+    evaluation = results.evaluation
+    eps = min(evaluation.budgets, key=lambda e: abs(evaluation.fooled[e] - evaluation.correct / 2))
+    verdicts = results.verdicts[:, evaluation.budgets.index(eps)]
     return render_template(
         "evaluate.html",
         summary,
         headline=wording.create_headline(summary),
         distances=results.distances,
         examples=results.records.examples[:EXAMPLE_COUNT],
-        **_find_weakest_classes(results),
+        weakest_eps=eps,
+        ranking=_rank_classes(results, verdicts),
     )
 
 
-def _find_weakest_classes(results: Results) -> dict[str, Any]:
-    """Rank the classes at the budget that comes nearest to halving the accuracy."""
-    evaluation, columns = results.evaluation, results.records.columns
-    eps = min(evaluation.budgets, key=lambda e: abs(evaluation.fooled[e] - evaluation.correct / 2))
-    accuracy, sizes = evaluation.class_accuracy[eps], evaluation.class_samples
-    class_count = results.job.classes.count
-    correct = np.bincount(columns["label"], columns["label"] == columns["clean"], class_count)
-    is_masked = results.verdicts[:, evaluation.budgets.index(eps)] == Verdict.MASKED
-    masked = np.bincount(columns["label"], is_masked, class_count)
-    ranges = {k: (accuracy[k], accuracy[k] + masked[k] / size) for k, size in sizes.items()}
-    ranked = [label for label, size in sizes.items() if size >= MIN_CLASS_SIZE]
-    ranked.sort(key=lambda label: (accuracy[label], -correct[label], -sizes[label]))
-    names = results.job.classes.names
+def _render_union(results: UnionResults, summary: dict[str, Any]) -> str:
+    fooled = [each.verdicts == Verdict.FOOLED for each in results.parts]
+    is_exclusive = np.sum([each.any(1) for each in fooled], 0) == 1
+    return render_template(
+        "union.html",
+        summary,
+        headline=wording.create_headline(summary),
+        exclusive_counts=np.concatenate(fooled, 1)[is_exclusive].sum(0),
+        examples={
+            each.job.threat_name: each.records.examples[:THREAT_EXAMPLE_COUNT]
+            for each in results.parts
+        },
+        ranking=_rank_classes(results, results.worst_verdicts),
+    )
+
+
+def _rank_classes(results: Results | UnionResults, verdicts: np.ndarray) -> dict[str, Any]:
+    """List the weakest classes by `verdicts` [N]: name, size, clean accuracy and its range."""
+    labels, names = results.records.columns["label"], results.job.classes.names
+    sizes = np.bincount(labels)
+    clean, low, high = (
+        np.bincount(labels, verdicts >= minimum) / sizes.clip(1)
+        for minimum in (Verdict.FOOLED, Verdict.ROBUST, Verdict.MASKED)
+    )
+    ranked = np.flatnonzero(sizes >= MIN_CLASS_SIZE).tolist()
+    ranked.sort(key=lambda label: (low[label], -clean[label], -sizes[label]))
     return {
-        "weakest_eps": eps,
-        "weakest_classes": [
-            (names[label], sizes[label], correct[label] / sizes[label], ranges[label])
+        "classes": [
+            (names[label], sizes[label], clean[label], (low[label], high[label]))
             for label in ranked[:WEAKEST_CLASS_COUNT]
         ],
-        "small_class_count": len(sizes) - len(ranked),
+        "small_class_count": np.count_nonzero(sizes) - len(ranked),
         "min_class_size": MIN_CLASS_SIZE,
     }

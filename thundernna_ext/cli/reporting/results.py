@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
+from thundernna_ext.evaluation import UnionEvaluation
 from thundernna_ext.evaluation.checks import Evidence
 from thundernna_ext.evaluation.counts import VerdictCounts
 
@@ -33,3 +36,20 @@ class Results:
             self.evaluations.append(counts.create_evaluation(series.evaluator, budgets, evidence))
             start += len(budgets)
         self.evaluation = self.evaluations[0]  # Only `compare` has more than one.
+        self.notes = list(dict.fromkeys(note for each in self.evaluations for note in each.notes))
+
+
+class UnionResults:
+    """Of a run with `--threat`. `parts` has the results of each of `Job.split_threats`."""
+
+    def __init__(self, job: Job, parts: list[Results]) -> None:
+        self.job, self.parts = job, parts
+        self.records = parts[0].records  # For what all threats share, such as the labels.
+        self.verdicts = np.concatenate([each.verdicts for each in parts], 1)  # [N, threats]
+        self.worst_verdicts = self.verdicts.min(1)
+        counts, columns = VerdictCounts(job.classes.count), self.records.columns
+        counts.add_samples(columns["label"], columns["clean"], self.worst_verdicts[:, None])
+        self.evaluation = UnionEvaluation.create(
+            [series.evaluator for series in job.series], [each.evaluation for each in parts], counts
+        )
+        self.notes = list(self.evaluation.notes)

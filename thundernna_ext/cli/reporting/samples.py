@@ -10,20 +10,33 @@ from thundernna_ext.evaluation.budgets import format_budget
 
 from ..storage.layout import IMAGES, Column
 from .attacks import describe_attack
-from .results import Results
+from .results import Results, UnionResults
 
 VERDICT_NAMES = {int(verdict): verdict.name.lower() for verdict in Verdict}
 
 
-def generate_columns(results: Results) -> Iterator[Column]:
+def generate_columns(results: Results | UnionResults) -> Iterator[Column]:
     job, columns = results.job, results.records.columns
     class_names = [escape_formula(name) for name in job.classes.names]
-    verdicts, predictions = columns["verdicts"], columns["predictions"]
     yield "file", (escape_formula(job.names[index]) for index in columns["index"])
     for heading, classes in ("label", columns["label"]), ("prediction", columns["clean"]):
         yield heading, classes
         yield f"{heading}_name", map(class_names.__getitem__, classes)
     yield "confidence", map("{:.4f}".format, columns["confidence"])
+    if isinstance(results, UnionResults):
+        yield "verdict@worst_case", map(VERDICT_NAMES.get, results.worst_verdicts)
+        for part in results.parts:
+            for heading, cells in _generate_attack_columns(part):
+                name, _, budget = heading.partition("@")
+                yield f"{name}@{part.job.threat_name}" + (budget and f":{budget}"), cells
+    else:
+        yield from _generate_attack_columns(results)
+    yield "preprocessing", repeat(job.classifier.describe_preprocessing(), len(columns["index"]))
+
+
+def _generate_attack_columns(results: Results) -> Iterator[Column]:
+    job, columns = results.job, results.records.columns
+    verdicts, predictions = columns["verdicts"], columns["predictions"]
     if job.arguments.command != "attack" and not job.finds_distances:
         suffixes = [
             (f"{series.method}:{series.space}:" if len(job.series) > 1 else "") + format_budget(eps)
@@ -34,7 +47,7 @@ def generate_columns(results: Results) -> Iterator[Column]:
             yield f"verdict@{suffix}", map(VERDICT_NAMES.get, verdicts[:, position])
             yield f"prediction@{suffix}", predictions[:, position]
     if job.output_names:
-        yield "adversarial_file", (f"{IMAGES}/{job.output_names[i]}" for i in columns["index"])
+        yield "adversarial_file", (f"{IMAGES}/{job.get_output_name(i)}" for i in columns["index"])
     if job.output_names or job.finds_distances:
         # The saved image is the one at the smallest budget that fooled the model, else the largest.
         is_fooled = verdicts == Verdict.FOOLED
@@ -49,7 +62,6 @@ def generate_columns(results: Results) -> Iterator[Column]:
     if len(job.series) == 1:
         yield "attack", repeat(describe_attack(job)["description"], len(verdicts))
         yield "fooled_by", columns["fooled_by"]
-    yield "preprocessing", repeat(job.classifier.describe_preprocessing(), len(verdicts))
 
 
 def escape_formula(text: str) -> str:

@@ -10,20 +10,29 @@ from typing import Any
 import numpy as np
 import torch
 
+from thundernna_ext.evaluation.report import BUDGET_FIELDS
+
 from .. import gate
 from .attacks import describe_attack
-from .results import Results
+from .results import Results, UnionResults
 
 RESULTS_FORMAT = 1
 PACKAGES = ["thundernna_ext", "torch", "numpy", "pillow", "timm", "torchvision", "transformers"]
-BUDGET_FIELDS = ("accuracy", "accuracy_range", "interval", "robust", "fooled", "masked")
 
 
 def create_summary(
-    results: Results, profiles: list[dict[str, Any]], process_count: int
+    results: Results | UnionResults, profiles: list[dict[str, Any]], process_count: int
 ) -> dict[str, Any]:
     job, records, evaluation = results.job, results.records, results.evaluation
-    notes = dict.fromkeys(note for each in results.evaluations for note in each.notes)
+    if isinstance(results, UnionResults):
+        parts, findings = results.parts, _summarize_union(results)
+    elif profiles:
+        seconds = {each["method"]: each["seconds"] for each in profiles}
+        parts, findings = [results], {"seconds_per_50": seconds}
+    else:
+        parts, findings = [results], _summarize_attack(results)
+    if job.arguments.fail_under:
+        findings["fail_under"] = gate.check_limits(job.arguments, evaluation, len(records.skipped))
     device = job.device
     checksums = job.image_checksums[records.columns["index"]]
     return {
@@ -34,17 +43,14 @@ def create_summary(
         "clean_accuracy": evaluation.clean_accuracy,
         "clean_interval": evaluation.clean_interval,
         "budgets": [
-            {"eps": eps, "method": series.method, "space": series.space}
+            {"norm": series.norm, "eps": eps, "method": series.method, "space": series.space}
             | {name: getattr(each, name)[eps] for name in BUDGET_FIELDS}
-            for series, each in zip(job.series, results.evaluations, strict=True)
+            for part in parts
+            for series, each in zip(part.job.series, part.evaluations, strict=True)
             for eps in each.budgets
         ],
-        **(
-            {"seconds_per_50": {each["method"]: each["seconds"] for each in profiles}}
-            if profiles
-            else _summarize_attack(results)
-        ),
-        "notes": [*notes, *job.labels.notes, *job.dataset.notes],
+        **findings,
+        "notes": [*results.notes, *job.labels.notes, *job.dataset.notes],
         "skipped": [
             {"file": job.names[index], "reason": reason}
             for index, reason in sorted(records.skipped.items())
@@ -56,30 +62,36 @@ def create_summary(
         "run": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": process_count,
-            "seconds": records.seconds / process_count,
-            "gradient_passes": int(records.columns["gradient_passes"].sum()),
-            "forward_passes": int(records.columns["forward_passes"].sum()),
+            "seconds": sum(each.records.seconds for each in parts) / process_count,
+            **{
+                name: sum(int(each.records.columns[name].sum()) for each in parts)
+                for name in ("gradient_passes", "forward_passes")
+            },
         },
         "versions": _get_versions(),
     }
 
 
+def _summarize_union(results: UnionResults) -> dict[str, Any]:
+    return {
+        "worst_case": {name: getattr(results.evaluation, name) for name in BUDGET_FIELDS},
+        "attack": describe_attack(results.job),
+        "norms": {each.job.threat_name: _summarize_attack(each) for each in results.parts},
+    }
+
+
 def _summarize_attack(results: Results) -> dict[str, Any]:
-    job, columns = results.job, results.records.columns
+    job, columns, figures = results.job, results.records.columns, results.evaluation.to_dict()
     summary: dict[str, Any] = {
         "attack": describe_attack(job),
         "fooled_by": dict(Counter(filter(None, columns["fooled_by"])).most_common()),
     }
-    if audit := results.evaluation.audit:
-        rounds = [each._asdict() for each in audit.rounds]
-        summary["audit"] = vars(audit) | {"rounds": rounds, "description": str(audit)}
+    if figures["audit"]:
+        summary["audit"] = figures["audit"]
     if job.target is None:  # Otherwise the attack aims at more than an error.
-        summary["checks"] = [check._asdict() for check in results.evaluation.checks]
+        summary["checks"] = figures["checks"]
     if results.distances:
         summary["median_distance"] = results.distances.compute_median()
-    if job.arguments.fail_under:
-        skipped_count = len(results.records.skipped)
-        summary["fail_under"] = gate.check_limits(job.arguments, results.evaluation, skipped_count)
     if job.target is not None:
         is_attacked = (columns["label"] != job.target) & (columns["clean"] != job.target)
         summary["target"] = {"class": job.target, "name": job.classes.names[job.target]}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thundernna_ext.core.threat_models import THREAT_MODELS
-from thundernna_ext.evaluation.budgets import format_budget
+from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 
 def format_percent(value: float | Sequence[float]) -> str:
@@ -14,6 +14,8 @@ def format_percent(value: float | Sequence[float]) -> str:
 
 
 def format_distance(distance: float, norm: str) -> str:
+    if THREAT_MODELS[norm].is_discrete:
+        return f"{distance:.0f}"
     return f"{distance * 255:.3g}/255" if THREAT_MODELS[norm].is_elementwise else f"{distance:.3g}"
 
 
@@ -29,6 +31,18 @@ def create_headline(summary: dict[str, Any]) -> str:
         return f"{format_percent(point['accuracy_range'])} at {prefix}{format_budget(point['eps'])}"
 
     under = "" if attack["estimates_robustness"] else f" under {attack['method']} alone"
+    if "worst_case" in summary:
+        text = (
+            f"{clean} Accuracy{under} is {format_percent(summary['worst_case']['accuracy_range'])}"
+        )
+        weakest = min(budgets, key=lambda each: each["accuracy_range"])
+        threat = format_threat(weakest["norm"], weakest["eps"])
+        if len(budgets) == 1:
+            return f"{text} at {threat}."
+        return (
+            f"{text} in the worst case of {len(budgets)} threats. The strongest of them, {threat}, "
+            f"leaves {format_percent(weakest['accuracy_range'])}."
+        )
     if summary.get("median_distance") is not None:
         distance = format_distance(summary["median_distance"], summary["settings"]["norm"])
         return f"{clean} The model breaks at {distance}, the budget that halves its accuracy."

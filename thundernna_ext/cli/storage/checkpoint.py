@@ -65,7 +65,7 @@ class Checkpoint:
 
     def save_records(self, records: Records, key: str = "") -> None:
         """A `key` names one of the audit's attacks, whose records replace earlier ones."""
-        name = f"{PROGRESS}/{records.list_indices().min():012}{_get_suffix(key)}"
+        name = f"{PROGRESS}/{records.list_indices().min():012}{self._get_suffix(key)}"
         self.directory.write_atomically(name, json.dumps(records.to_json()).encode())
 
     def load_records(self, key: str = "") -> Records:
@@ -74,10 +74,8 @@ class Checkpoint:
         return merge_records(self.directory.context.all_gather(self._load_local_records(key)))
 
     def _load_local_records(self, key: str) -> Records:
-        directory = self.directory
-        paths = (
-            (directory.path / PROGRESS).glob(f"*{_get_suffix(key)}") if directory.is_owner else []
-        )
+        directory, pattern = self.directory, f"*{self._get_suffix(key)}"
+        paths = (directory.path / PROGRESS).glob(pattern) if directory.is_owner else []
         # A part that a power cut left empty is ignored, so its images are attacked again.
         return merge_records(map(Records.from_json, filter(None, map(read_json, sorted(paths)))))
 
@@ -86,7 +84,7 @@ class Checkpoint:
         if self.job.output_names and self.directory.is_owner:
             replaced = updates.columns["index"][updates.columns["is_fooled"]]
             for index in np.setdiff1d(replaced, self._load_local_records(key).list_indices()):
-                path = self.directory.path / NEW / IMAGES / self.job.output_names[index]
+                path = self.directory.path / NEW / IMAGES / self.job.get_output_name(index)
                 path.unlink(missing_ok=True)
 
     def load_complete_records(self) -> Records:
@@ -99,6 +97,7 @@ class Checkpoint:
                 f"{self.directory.path / PROGRESS}; repeat the command without --overwrite"
             )
         saved_count = image_count - len(records.skipped) if self.job.output_names else 0
+        saved_count *= len(self.job.split_threats())
         if len(records.list_indices()) != image_count or staged_count < saved_count:
             raise ValueError(
                 f"{self.directory.path / PROGRESS} has duplicate results or lacks saved images; "
@@ -106,9 +105,9 @@ class Checkpoint:
             )
         return records
 
-
-def _get_suffix(key: str) -> str:
-    return f".{key}.audit" if key else ".part"
+    def _get_suffix(self, key: str) -> str:
+        threat = self.job.threat_name and f".{self.job.threat_name}"
+        return f"{threat}.{key}.audit" if key else ".part"
 
 
 def _find_changed_keys(stored: dict[str, Any], settings: dict[str, Any]) -> list[str]:

@@ -58,7 +58,9 @@ def read_saved_image_names(output_directory: Path) -> set[str]:
     if not is_command_output(output_directory / SAMPLES):
         return set()
     with (output_directory / SAMPLES).open(encoding="utf-8", newline="") as file:
-        return {name for row in csv.DictReader(file) if (name := row.get("adversarial_file"))}
+        rows = csv.DictReader(file)
+        headings = [each for each in rows.fieldnames or () if each.startswith("adversarial_file")]
+        return {row[heading] for row in rows for heading in headings if row[heading]}
 
 
 def escape_name(name: str) -> str:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ _TENSOR_COLUMNS = {"index": "indices", "label": "labels", "clean": "clean_predic
         *("confidence", "distance", "verdicts", "predictions", "gradient_passes", "forward_passes"),
     )
 }
+_SHARED_COLUMNS = {"index", "label", "clean", "confidence", "batch"}  # Equal under every threat.
 
 
 class Batching(NamedTuple):
@@ -30,7 +31,8 @@ class Batching(NamedTuple):
 
 @dataclass
 class Records:
-    """The columns `verdicts` and `predictions` are [N, B], over the budgets of every series."""
+    """The columns `verdicts` and `predictions` are [N, B], over the budgets of every series.
+    With `--threat`, each norm has its own columns instead; see `join_threats`."""
 
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     skipped: dict[int, str] = field(default_factory=dict)  # the reason, by index
@@ -55,7 +57,7 @@ class Records:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Records:
         columns = {
-            name: _create_text_column(cells) if name == "fooled_by" else np.array(cells)
+            name: _create_text_column(cells) if name.startswith("fooled_by") else np.array(cells)
             for name, cells in value["columns"].items()
         }
         skipped = {int(index): reason for index, reason in value["skipped"].items()}
@@ -80,6 +82,22 @@ class Records:
         rows = self.columns["index"].searchsorted(indices)
         return Records({name: cells[rows] for name, cells in self.columns.items()})
 
+    def split_threats(self, names: Sequence[str]) -> list[Records]:
+        """The inverse of `join_threats`. Each gets an even share of the seconds."""
+        return [
+            replace(
+                self,
+                columns={
+                    heading.partition("@")[0]: cells
+                    for heading, cells in self.columns.items()
+                    if heading.partition("@")[2] in ("", name)
+                },
+                examples=[each for each in self.examples if each.get("threat", "") == name],
+                seconds=self.seconds / len(names),
+            )
+            for name in names
+        ]
+
     def update(self, other: Records) -> None:
         """Replace the rows and the examples of the images that `other` holds."""
         rows = self.columns["index"].searchsorted(other.columns["index"])
@@ -99,6 +117,18 @@ class Records:
 
     def find_missing_indices(self, image_count: int) -> Any:
         return np.setdiff1d(np.arange(image_count), self.list_indices())
+
+
+def join_threats(records_by_name: Mapping[str, Records]) -> Records:
+    """Join records of the same images, by `Job.threat_name`. It becomes a suffix of the columns."""
+    joined = Records()
+    for name, records in records_by_name.items():
+        for heading, cells in records.columns.items():
+            is_shared = not name or heading in _SHARED_COLUMNS
+            joined.columns[heading if is_shared else f"{heading}@{name}"] = cells
+        joined.examples += records.examples
+        joined.notes += records.notes
+    return joined
 
 
 def merge_records(parts: Iterable[Records]) -> Records:
