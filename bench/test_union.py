@@ -7,8 +7,8 @@ import thundernna_ext
 from bench.timing import time_interleaved
 from thundernna_ext.evaluation import Verdict
 
-# Each leaves cnn_a_adv about the same accuracy, so that the worst case is below all three.
-THREATS = {"linf": 2 / 255, "l2": 0.25, "l1": 2.0}
+# Each leaves cnn_a_adv about the same accuracy.
+THREATS = {"linf": 2 / 255, "l2": 0.25, "l1": 2.5}
 TIMING_TOLERANCE = 1.05  # Both run the same attacks, so noise can exceed the difference.
 
 

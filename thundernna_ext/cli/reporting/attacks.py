@@ -24,7 +24,7 @@ def describe_attack(job: Job) -> dict[str, Any]:
         settings["surrogate"] = " and ".join(job.arguments.surrogate)
     if job.target is not None:
         settings["target"] = job.classes.names[job.target]
-    norms = " and ".join(series.norm for series in job.series)
+    norms = "+".join(series.norm for series in job.series)
     settings = {"norm": norms, **settings, "seed": job.arguments.seed}
     listed = ", ".join(f"{name}={_format_value(value)}" for name, value in settings.items())
     description = f"{SUITES.get(method, method)} ({listed})"
