@@ -7,7 +7,7 @@ import hashlib
 import math
 from argparse import Namespace
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import batched, chain
 from typing import Any
@@ -18,10 +18,8 @@ from PIL import Image
 from torch import Tensor
 
 from thundernna_ext.core.threat_models import THREAT_MODELS
-from thundernna_ext.evaluation import Evaluator
 from thundernna_ext.evaluation.batches import get_pool_size
 from thundernna_ext.evaluation.clean import probe_batch
-from thundernna_ext.evaluation.driver import create_evaluators
 from thundernna_ext.models import ModelSession
 from thundernna_ext.ops.validation import validate_choice
 
@@ -33,29 +31,10 @@ from .inputs.dataset import Dataset, has_uniform_size
 from .inputs.discovery import ARRAY_SUFFIX, create_output_names
 from .inputs.images import convert_to_float, convert_to_uint8
 from .inputs.model_sources import Overrides, load_classifier
+from .series import OPTIONS, Series, create_series
 from .surrogate import SurrogateNetwork
 
-PAPER_METHODS = ("thundernna", "fgsm", "pgd", "second_order")
-ATTACK_OPTIONS = (
-    *("method", "norm", "loss", "steps", "step_size", "restarts", "early_stop", "max_queries"),
-)
-OPTIONS = (*ATTACK_OPTIONS, "precision", "engine", "seed")
-MIN_PERTURBATION = "min_perturbation"
-_NO_THREATS = {"threat": None, "fail_under": None}
 Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
-
-
-@dataclass(frozen=True)
-class Series:
-    """One attack over its budgets, which are in the space "pixels" or "normalized"."""
-
-    method: str
-    space: str
-    evaluator: Evaluator
-
-    @property
-    def norm(self) -> str:
-        return self.evaluator.attack.options.norm
 
 
 class Job:
@@ -91,7 +70,7 @@ class Job:
             for spec in arguments.surrogate
         ]
         surrogates = [SurrogateNetwork(each, self.classifier) for each in self.surrogates]
-        self.series = _create_series(arguments, self.classifier, surrogates)
+        self.series = create_series(arguments, self.classifier, surrogates)
         self.target = _resolve_target(arguments.target, self.classes)
         self.batch_size: int = arguments.batch_size or self._choose_batch_size()
         for series in self.series:
@@ -135,8 +114,8 @@ class Job:
         job = copy.copy(self)
         job.series, job.threat_name = [series], series.norm
         job.output_names = self.output_names
-        changes = {"norm": series.norm, "eps": list(series.evaluator.budgets)}
-        job.arguments = Namespace(**vars(self.arguments) | changes | _NO_THREATS)
+        changes = {"norm": series.norm, "eps": list(series.evaluator.budgets), "threat": None}
+        job.arguments = Namespace(**vars(self.arguments) | changes)
         return job
 
     def get_output_name(self, index: int) -> str:
@@ -281,42 +260,3 @@ def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:
             f"from 0 to {classes.count - 1} or a class name"
         )
     return target
-
-
-def _create_series(
-    arguments: Namespace, classifier: Classifier, surrogates: list[Any]
-) -> list[Series]:
-    options = {name: getattr(arguments, name) for name in OPTIONS} | {"output": classifier.output}
-    options["surrogate"] = surrogates[0] if len(surrogates) == 1 else surrogates or None
-    pixel_space = {"mean": classifier.mean, "std": classifier.std}
-    if threats := arguments.threat:
-        del options["norm"]
-        budgets_by_norm = {
-            norm: [eps for other, eps in threats if other == norm] for norm, _ in threats
-        }
-        evaluators = create_evaluators(
-            classifier.network, budgets_by_norm, **options, **pixel_space
-        )
-        return [Series(arguments.method or "cascade", "pixels", each) for each in evaluators]
-    if arguments.command != "compare":
-        evaluator = Evaluator(classifier.network, arguments.eps, **options, **pixel_space)
-        method = MIN_PERTURBATION if arguments.eps is None else arguments.method or "cascade"
-        return [Series(method, "pixels", evaluator)]
-    if not arguments.eps and not arguments.normalized_eps:
-        raise ValueError("there are no budgets; give --eps or --normalized-eps at least one")
-    # The paper attacks the model's own input, with no bounds on the pixels.
-    spaces: list[tuple[str, list[float], dict[str, Any]]] = [
-        ("normalized", arguments.normalized_eps, {"bounds": None}),
-        ("pixels", arguments.eps, pixel_space),
-    ]
-    # An image's first success decides its verdict, so the curves need no later steps.
-    variants = {
-        method: options | {"method": method, "early_stop": method in PAPER_METHODS[2:]}
-        for method in PAPER_METHODS
-    }
-    return [
-        Series(method, space, Evaluator(classifier.network, budgets, **variant, **space_options))
-        for space, budgets, space_options in spaces
-        for method, variant in variants.items()
-        if budgets
-    ]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from thundernna_ext import Attack
 
-from .job import Job, Series
+from .job import Job
 from .pipeline import group_by_shape
 from .reporting.examples import create_tiles
+from .series import Series
 from .storage.records import Records
 
 TIMED_IMAGE_COUNT, GRID_ROW_COUNT = 50, 3

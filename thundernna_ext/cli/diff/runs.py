@@ -14,9 +14,9 @@ from thundernna_ext.evaluation import Verdict
 from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 from ..inputs.discovery import abbreviate_list
-from ..job import ATTACK_OPTIONS
 from ..reporting.distances import Distances, choose_budgets
 from ..reporting.summary import RESULTS_FORMAT
+from ..series import ATTACK_OPTIONS
 from ..storage.layout import RESULTS, SAMPLES, SETTINGS, read_json
 
 Threat = tuple[str, float]  # A norm and a budget.

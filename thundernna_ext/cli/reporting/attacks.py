@@ -4,7 +4,8 @@ from typing import Any
 
 from thundernna_ext import Attack
 
-from ..job import ATTACK_OPTIONS, MIN_PERTURBATION, Job
+from ..job import Job
+from ..series import ATTACK_OPTIONS, MIN_PERTURBATION
 
 # Suites of several attacks, which are strong enough to estimate robust accuracy.
 SUITES = {
