@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from thundernna_ext.cli.reporting.charts import Axes, choose_ticks
-from thundernna_ext.cli.reporting.distances import Distances
-from thundernna_ext.cli.reporting.wording import create_headline
+from thundernna_ext.cli.reporting.distances import Distances, choose_budgets
+from thundernna_ext.cli.reporting.wording import create_headline, format_distance
 from thundernna_ext.evaluation import Verdict
 
 from .conftest import ONE_STEP, get_model_spec, predict_class, save_noise
@@ -89,6 +89,16 @@ def test_continuous_curve_steps_down_at_each_distance():
         numbers = [float(number) for number in re.findall(r"[\d.]+", path)]
         assert numbers[::2] == [left, (left + right) / 2, right, right]
         assert numbers[1::2] == [bottom + (top - bottom) * count / 4 for count in fractions]
+
+
+@given(st.integers(1, 150_528))
+def test_a_discrete_norm_has_whole_ticks_budgets_and_distances(largest):
+    values = np.array([0, 1, largest, np.inf])
+    distances = Distances(values, np.array([Verdict.WRONG, *[Verdict.FOOLED] * 2, Verdict.ROBUST]))
+    for axes in Axes([largest], [], "l0"), Axes([], [distances], "patch"):
+        assert all(text.isdecimal() and int(text) == eps for eps, text in axes.x_ticks.items())
+    assert all(eps >= 1 and eps.is_integer() for eps in choose_budgets(values, "l0_pixel"))
+    assert format_distance(float(largest), "l0") == str(largest)
 
 
 @given(st.floats(1e-9, 1e6))

@@ -6,7 +6,7 @@ import pytest
 from tests.models.conftest import shorten_cascade  # noqa: F401
 from thundernna_ext.cli.arguments import parse_arguments
 
-from .conftest import IMAGE_COUNT, ONE_STEP, get_model_spec, read_tree
+from .conftest import IMAGE_COUNT, ONE_STEP, get_model_spec, load_directory, read_tree
 
 THREATS = ["linf:4/255", "l2:0.17"]
 VERDICT_ORDER = ["wrong", "fooled", "masked", "robust"]
@@ -59,6 +59,20 @@ def test_each_threat_equals_a_separate_run(run_threats, run_cli, image_directory
 
     assert run_threats(*ONE_STEP, "--overwrite").status == 0
     assert not (run.out / "images").exists()
+
+
+def test_saved_images_keep_whole_number_budgets(run_threats, image_directory):
+    threats = ["l0:3", "l0_pixel:2", "patch:2"]
+    run = run_threats(*ONE_STEP, "--save-images", threats=threats)
+    originals = load_directory(image_directory).numpy() / np.float32(255)
+    values, pixels, patches = (
+        np.stack([np.load(run.out / row[f"adversarial_file@{norm}"]) for row in run.rows])
+        != originals
+        for norm in ("l0", "l0_pixel", "patch")
+    )
+    assert values.sum((1, 2, 3)).max() == 3 and pixels.any(1).sum((1, 2)).max() == 2
+    assert max(np.ptp(np.argwhere(each), 0).max() for each in patches.any(1) if each.any()) == 1
+    assert "Patch: the side" in run.report and "amplified" not in run.report
 
 
 def test_an_interrupted_run_resumes_with_the_same_threats_only(
@@ -159,6 +173,9 @@ def test_threats_as_people_type_them(words):
         ([""], "is not NORM:EPS"),
         (["l2:0.5", "inf:8/255"], "'inf' is unknown: use one of 'linf'"),
         (["l2:0.5", "linf:8"], "did you mean 8/255"),
+        (["l2:0.5", "patch:2.5"], "whole number"),
+        (["l2:0.5", "patch:9"], "larger than the images"),
+        (["l2:0.5", "l0:3", "--method", "autoattack"], "does not support norm='l0'"),
         (["l2:0.5", "--eps", "0.1"], "leave out --eps"),
         (["l2:0.5", "--norm", "linf"], "leave out --norm"),
         ([*THREATS, "--method", "pgd", "--step-size", "1/255"], "units of one norm"),

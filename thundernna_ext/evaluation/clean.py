@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.options import AttackOptions
 from ..core.ranges import validate_ranges
 from ..core.state import Samples
+from ..methods import METHODS
 from ..models import ModelSession, ModelSpec
 from ..runtime.call import open_context
 from ..runtime.context import AttackContext
@@ -47,7 +48,12 @@ def _open_batch(
     )
     with open_context(model, options, batch.images, arguments, _NoAttack()) as (context, inputs):
         if positive_budgets := [eps for eps in budgets if 0 < eps < torch.inf]:
+            context.codec.threat_model.validate_budgets(positive_budgets)
             validate_ranges(context.codec, batch.images, positive_budgets[0], positive_budgets[-1])
+            # The cascade would raise this only when its turn came, after other norms' attacks.
+            needs_decision = context.spec.is_label_only and options.surrogate is None
+            if needs_decision and options.method == "cascade":
+                METHODS["decision"].validate_options(options)
         yield context, inputs
 
 

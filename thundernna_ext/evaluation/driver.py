@@ -65,7 +65,8 @@ class Evaluator:
         self._is_monotonic = self.finds_distances or (
             self.options.get("method", "cascade") in MONOTONIC_METHODS
         )
-        self.is_audited = get_strategy(self.attack.options).is_audited and not self.finds_distances
+        strategy = get_strategy(self.attack.options)
+        self.is_audited = strategy.is_audited and not self.finds_distances
         task, objective = self.attack.options.task, self.attack.options.objective_type
         if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
             raise ValueError(
@@ -77,6 +78,7 @@ class Evaluator:
                 f"task={task!r} has no accuracy of its own: pass is_adversarial=, a function of "
                 "(output, labels) that returns True for each sample whose output is wrong"
             )
+        strategy.validate_call(self.attack.options, False)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
