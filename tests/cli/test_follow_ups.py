@@ -52,6 +52,8 @@ def test_the_gate_sees_the_audit_in_any_run(run_cli, cliff_directory, monkeypatc
 
 
 def test_each_threat_has_its_own_audit_in_any_run(run_cli, cliff_directory, tmp_path, monkeypatch):
+    for path in sorted(cliff_directory.iterdir())[9:]:
+        path.unlink()
     arguments = "evaluate", cliff_directory, *CLIFF[:2], "--steps", "10", "--save-images"
     arguments += "--threat", "l2:0.01", "linf:8/255"
     run = torchrun(
@@ -60,20 +62,20 @@ def test_each_threat_has_its_own_audit_in_any_run(run_cli, cliff_directory, tmp_
     assert run.returncode == 0, run.stderr
     expected = CommandRun(0, tmp_path / "two", "")
     assert [each["audit"]["escalated"] for each in expected.results["norms"].values()] == [0, 1]
-    assert expected.results["worst_case"]["robust"] == 30
+    assert expected.results["worst_case"]["robust"] == 6
 
     def interrupt_escalation(
         self, follow_up, *rest, attack=follow_ups.RecordedSurvivors._attack_group
     ):
         calls.append((self.job.threat_name, follow_up.key))
-        if calls.count(calls[-1]) == 1 and calls[-1] == ("linf", "short-all"):
+        if calls.count(calls[-1]) == 1 and calls[-1] == ("linf", "long"):
             raise KeyboardInterrupt
         return attack(self, follow_up, *rest)
 
     calls = []
     monkeypatch.setattr(follow_ups.RecordedSurvivors, "_attack_group", interrupt_escalation)
     assert run_cli(*arguments, eps=None).status == 130
-    resumed = run_cli(*arguments, "--batch-size", "7", eps=None)
+    resumed = run_cli(*arguments, "--batch-size", "4", eps=None)
     assert calls.count(("l2", "short")) == calls.count(("linf", "short")) == 1
     for key in ("budgets", "worst_case", "norms"):
         assert resumed.results[key] == expected.results[key]

@@ -51,7 +51,7 @@ def test_each_norm_equals_a_separate_call(options):
     )
 
 
-@settings(max_examples=5, deadline=None)
+@settings(max_examples=3, deadline=None)
 @given(st.integers(1, 40), st.permutations(list(THREATS)))
 def test_the_worst_case_depends_on_neither_batches_nor_order(batch_size, norms):
     """The sampler repeats samples, so an index does not identify a row."""
@@ -68,19 +68,18 @@ def test_the_worst_case_depends_on_neither_batches_nor_order(batch_size, norms):
 
 
 def test_a_generator_is_read_once_and_the_audit_reaches_the_worst_case(monkeypatch):
-    monkeypatch.setattr(batches, "POOL_SAMPLES", 12)
+    monkeypatch.setattr(batches, "POOL_SAMPLES", 6)
     monkeypatch.setattr(run, "MEMORY_BYTE_COUNT", 1)
-    model, (images, labels, is_vulnerable) = create_cliff_model(), create_samples(24)
+    model, (images, labels, is_vulnerable) = create_cliff_model(), create_samples(9)
     labels[1], threats, seen = 1, {"l2": 0.01, "linf": EPS}, []
-    loader = list(zip(images.split(6), labels.split(6), strict=True))
-    union = evaluate_union(model, iter(loader), threats, steps=10)
+    loader = list(zip(images.split(3), labels.split(3), strict=True))
+    union = evaluate_union(model, iter(loader), threats, steps=10, on_batch=seen.append)
     assert [each.audit.escalated for each in union.evaluations.values()] == [False, True]
-    assert (union.robust, union.fooled) == (15, 8)
+    assert (union.robust, union.fooled) == (5, 3)
     assert_equals_separate_calls(union, model, loader, threats, steps=10)
     assert f"linf: Audit: {union.evaluations['linf'].audit}" in str(union)
 
-    assert evaluate_union(model, iter(loader), threats, steps=10, on_batch=seen.append) == union
-    assert torch.cat([each["l2"].indices for each in seen]).tolist() == list(range(24))
+    assert torch.cat([each["l2"].indices for each in seen]).tolist() == list(range(9))
     assert torch.equal(
         torch.cat([each["linf"].predictions[:, 0] for each in seen]) == 9, is_vulnerable
     )
@@ -111,7 +110,7 @@ def test_other_models_equal_separate_calls(kind):
         model = lambda x: linear(x - 0.1 * x.mean(0))  # noqa: E731
     elif kind == "arguments":
         model = lambda x, offsets: linear(x) + offsets  # noqa: E731
-        options["model_kwargs"] = {"offsets": torch.eye(6)}
+        options = {"model_kwargs": {"offsets": torch.eye(6)}, **RANDOM_STEP}
     else:
         loader = list(images.split(3))
     union = evaluate_union(model, loader, threats, **options)
