@@ -1,10 +1,13 @@
 """A command's inputs and attacks, validated before anything is written."""
 
+from __future__ import annotations
+
+import copy
 import hashlib
 import math
 from argparse import Namespace
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import batched, chain
 from typing import Any
@@ -14,10 +17,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from thundernna_ext.evaluation import Evaluator
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation.batches import get_pool_size
 from thundernna_ext.evaluation.clean import probe_batch
 from thundernna_ext.models import ModelSession
+from thundernna_ext.ops.validation import validate_choice
 
 from .inputs import fingerprint, labels
 from .inputs.archive import ArchiveDataset
@@ -27,24 +31,10 @@ from .inputs.dataset import Dataset, has_uniform_size
 from .inputs.discovery import ARRAY_SUFFIX, create_output_names
 from .inputs.images import convert_to_float, convert_to_uint8
 from .inputs.model_sources import Overrides, load_classifier
+from .series import OPTIONS, Series, create_series
 from .surrogate import SurrogateNetwork
 
-PAPER_METHODS = ("thundernna", "fgsm", "pgd", "second_order")
-ATTACK_OPTIONS = (
-    *("method", "norm", "loss", "steps", "step_size", "restarts", "early_stop", "max_queries"),
-)
-OPTIONS = (*ATTACK_OPTIONS, "precision", "engine", "seed")
-MIN_PERTURBATION = "min_perturbation"
 Batch = dict[int, Tensor | str]  # by index: the pixels, or the reason why the image is skipped
-
-
-@dataclass(frozen=True)
-class Series:
-    """One attack over its budgets, which are in the space "pixels" or "normalized"."""
-
-    method: str
-    space: str
-    evaluator: Evaluator
 
 
 class Job:
@@ -53,6 +43,7 @@ class Job:
     def __init__(self, arguments: Namespace, dataset: Dataset, device: torch.device) -> None:
         _validate_arguments(arguments)
         self.arguments, self.dataset, self.device = arguments, dataset, device
+        self.threat_name = ""  # The norm, in a job that `split_threats` has made.
         # A factory must build the same model on every run and rank.
         torch.manual_seed(arguments.seed)
         overrides = Overrides(arguments.size, arguments.mean, arguments.std)
@@ -79,7 +70,7 @@ class Job:
             for spec in arguments.surrogate
         ]
         surrogates = [SurrogateNetwork(each, self.classifier) for each in self.surrogates]
-        self.series = _create_series(arguments, self.classifier, surrogates)
+        self.series = create_series(arguments, self.classifier, surrogates)
         self.target = _resolve_target(arguments.target, self.classes)
         self.batch_size: int = arguments.batch_size or self._choose_batch_size()
         for series in self.series:
@@ -114,16 +105,37 @@ class Job:
             sizes = chain(sizes, map(self.dataset.read_stored_size, self.labels.indices))
         return get_pool_size(len(self.first_image) * max(map(math.prod, sizes)))
 
+    def split_threats(self) -> list[Job]:
+        """For `--threat`, the job that `--norm` and `--eps` would give for each norm, with the
+        same evaluator. Any other job stays whole."""
+        return list(map(self._select_threat, self.series)) if self.arguments.threat else [self]
+
+    def _select_threat(self, series: Series) -> Job:
+        job = copy.copy(self)
+        job.series, job.threat_name = [series], series.norm
+        job.output_names = self.output_names
+        changes = {"norm": series.norm, "eps": list(series.evaluator.budgets), "threat": None}
+        job.arguments = Namespace(**vars(self.arguments) | changes)
+        return job
+
+    def get_output_name(self, index: int) -> str:
+        """The path of an adversarial image under images/, where each threat has a directory."""
+        return f"{self.threat_name}/{self.output_names[index]}".removeprefix("/")
+
+    def list_saved_names(self) -> list[str]:
+        indices = range(len(self.output_names))
+        return [job.get_output_name(index) for job in self.split_threats() for index in indices]
+
     @cached_property
     def output_names(self) -> list[str]:
-        """The path of each adversarial image under images/; empty if none is saved."""
+        """The name of each adversarial image; empty if none is saved."""
         if self.arguments.command == "attack":
             return create_output_names(self.names, ".png")
         return create_output_names(self.names, ARRAY_SUFFIX) if self.arguments.save_images else []
 
     @property
     def finds_distances(self) -> bool:
-        return self.arguments.eps is None
+        return self.series[0].evaluator.finds_distances
 
     def load_images(self, indices: Collection[int]) -> Batch:
         dataset_indices = self.labels.indices[list(indices)]
@@ -187,8 +199,10 @@ class Job:
             "mean": self.classifier.mean,
             "std": self.classifier.std,
             "eps": None
-            if self.finds_distances
+            if self.arguments.eps is None
             else {series.space: series.evaluator.budgets for series in self.series},
+            "threat": self.arguments.threat
+            and {series.norm: series.evaluator.budgets for series in self.series},
             **{name: getattr(self.arguments, name) for name in OPTIONS},
             "model_output": self.arguments.model_output,
             "bit_depth": self.arguments.bit_depth,
@@ -210,7 +224,9 @@ class Job:
 def _validate_arguments(arguments: Namespace) -> None:
     if bool(arguments.mean) != bool(arguments.std):
         raise ValueError("--mean and --std must be given together")
-    if arguments.method not in (None, "decision") and arguments.eps is None:
+    for norm, _ in arguments.threat or [(arguments.norm, None)]:
+        validate_choice("norm", norm, THREAT_MODELS)
+    if arguments.method not in (None, "decision") and arguments.eps is arguments.threat is None:
         raise ValueError(
             f"--method {arguments.method} requires --eps; leave out both to find each image's "
             "smallest perturbation"
@@ -244,33 +260,3 @@ def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:
             f"from 0 to {classes.count - 1} or a class name"
         )
     return target
-
-
-def _create_series(
-    arguments: Namespace, classifier: Classifier, surrogates: list[Any]
-) -> list[Series]:
-    options = {name: getattr(arguments, name) for name in OPTIONS} | {"output": classifier.output}
-    options["surrogate"] = surrogates[0] if len(surrogates) == 1 else surrogates or None
-    pixel_space = {"mean": classifier.mean, "std": classifier.std}
-    if arguments.command != "compare":
-        evaluator = Evaluator(classifier.network, arguments.eps, **options, **pixel_space)
-        method = MIN_PERTURBATION if arguments.eps is None else arguments.method or "cascade"
-        return [Series(method, "pixels", evaluator)]
-    if not arguments.eps and not arguments.normalized_eps:
-        raise ValueError("there are no budgets; give --eps or --normalized-eps at least one")
-    # The paper attacks the model's own input, with no bounds on the pixels.
-    spaces: list[tuple[str, list[float], dict[str, Any]]] = [
-        ("normalized", arguments.normalized_eps, {"bounds": None}),
-        ("pixels", arguments.eps, pixel_space),
-    ]
-    # An image's first success decides its verdict, so the curves need no later steps.
-    variants = {
-        method: options | {"method": method, "early_stop": method in PAPER_METHODS[2:]}
-        for method in PAPER_METHODS
-    }
-    return [
-        Series(method, space, Evaluator(classifier.network, budgets, **variant, **space_options))
-        for space, budgets, space_options in spaces
-        for method, variant in variants.items()
-        if budgets
-    ]
