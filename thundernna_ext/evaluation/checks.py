@@ -14,6 +14,8 @@ from ..runtime.suites.queries import QUERY_NAMES
 from ..runtime.suites.steering import EARLY_LOGITS, STRAIGHT_THROUGH, SURROGATE
 
 _TOLERANCE = 0.002  # Of the samples. AutoAttack warns about Square above the same fraction.
+# A search among a few values or positions is combinatorial, so any attack misses some by chance.
+_DISCRETE_TOLERANCE = 0.02
 _SUBSTITUTES = STRAIGHT_THROUGH, EARLY_LOGITS, SURROGATE
 
 
@@ -58,6 +60,8 @@ def run_checks(
     for name, count in attacks.items():
         counts[_classify_attack(name)] += count
     limit = _TOLERANCE * sample_count
+    if options.threat_model_type.is_discrete:
+        limit = max(_DISCRETE_TOLERANCE * sample_count, 1)
     no_cascade = None if method == "cascade" else f"It needs the cascade, and {method} ran."
     no_gradient = None if evidence.has_gradient else "The model has no gradient."
     has_substitute = options.surrogate is not None or counts["substitute"]

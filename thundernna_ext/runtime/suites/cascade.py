@@ -20,7 +20,9 @@ _FIRST_QUERY_COUNT = 100
 # The first run's gain is noisy. Samples under _RETEST_RATIO get a second run with twice the
 # queries, for which _RETEST_GAIN replaces _MISLEADING_GAIN.
 _RETEST_RATIO, _RETEST_GAIN = 0.5, 0.55
-_DISCRETE_GAIN_FACTOR = 1.5  # Of both gains: among a few values, queries get further anyway.
+# Among a few values, queries get far on any model. So under a discrete norm the first of the later
+# runs must confirm an unreliable gradient, by this fraction of its gain.
+_CONFIRMING_GAIN = 0.85
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
 # ratio under which a sample with an unreliable gradient is eligible.
 _QUERY_STAGES = (
@@ -98,16 +100,14 @@ def _run_gradient_stages(state: SuiteState) -> list[GradientStages]:
     return all_stages
 
 
-def _find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
-    """Compares the gain of short black-box runs with that of the stages so far. Returns the samples
-    on which it is too large, and the best of those runs."""
+def _find_unreliable_gradients(
+    state: SuiteState, gradient_gain: Tensor
+) -> tuple[Tensor, SquareRun]:
+    """The samples on which short black-box runs gain too much, and the best of those runs."""
     initial = state.outcome.initial_margin
-    gradient_gain = state.outcome.best_margin - initial
-    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
-    if state.context.codec.threat_model.is_discrete:
-        gradient_gain *= _DISCRETE_GAIN_FACTOR
     first = run_square(state, None, _FIRST_QUERY_COUNT)
     is_unreliable = first.margin - initial >= _MISLEADING_GAIN * gradient_gain
+    is_near = compute_ratio(initial + gradient_gain, initial) < _RETEST_RATIO
     second = run_square(state, is_near & ~is_unreliable, 2 * _FIRST_QUERY_COUNT)
     is_unreliable |= second.margin - initial > _RETEST_GAIN * gradient_gain
     points = second.points.clone()
@@ -117,21 +117,22 @@ def _find_unreliable_gradients(state: SuiteState) -> tuple[Tensor, SquareRun]:
 
 def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> None:
     outcome, initial = state.outcome, state.outcome.initial_margin
-    has_gradient = outcome.has_signal.clone()
+    has_gradient, gradient_gain = outcome.has_signal.clone(), outcome.best_margin - initial
     if state.context.spec.is_label_only:
         run_decision(state, None, queries.FULL_QUERY_COUNT)
         return
-    has_unreliable_gradient, first = _find_unreliable_gradients(state)
+    has_unreliable_gradient, first = _find_unreliable_gradients(state, gradient_gain)
     for stages in all_stages:
         stages.run_polish(_HYBRID_NAME, has_unreliable_gradient & first.has_signal, first.points)
         if not stages.steering.prefix:
             stages.run_unpromising_targets(has_unreliable_gradient)
             stages.run_escalation(_MISLEADING_FACTOR, has_unreliable_gradient)
 
-    def run_hybrid(condition: Tensor, query_count: int, is_warm: bool) -> None:
-        points = run_square(state, condition, query_count, is_warm).points
+    def run_hybrid(condition: Tensor, query_count: int, is_warm: bool) -> SquareRun:
+        run = run_square(state, condition, query_count, is_warm)
         for stages in all_stages:
-            stages.run_polish(_HYBRID_NAME, condition, points)
+            stages.run_polish(_HYBRID_NAME, condition, run.points)
+        return run
 
     is_flat = ~first.has_signal & has_decision_attack(state)
     run_decision(state, is_flat, queries.FULL_QUERY_COUNT)
@@ -140,8 +141,10 @@ def _run_query_stages(state: SuiteState, all_stages: list[GradientStages]) -> No
     if has_decision_attack(state):  # Without a gradient of their own, the scores may mislead.
         needs_decision = ~has_gradient | (state.context.spec.is_differentiable is False)
         run_decision(state, needs_decision & ~is_flat, queries.DECISION_QUERY_COUNT)
-    is_l0 = isinstance(state.context.codec.threat_model, L0ThreatModel)
-    count_factor, ratio_factor = _L0_FACTORS if is_l0 else (1, 1)
-    for query_count, is_warm, threshold in _QUERY_STAGES:
+    threat_model = state.context.codec.threat_model
+    count_factor, ratio_factor = _L0_FACTORS if isinstance(threat_model, L0ThreatModel) else (1, 1)
+    for index, (query_count, is_warm, threshold) in enumerate(_QUERY_STAGES):
         is_eligible = compute_ratio(outcome.best_margin, initial) < threshold * ratio_factor
-        run_hybrid(has_unreliable_gradient & is_eligible, query_count * count_factor, is_warm)
+        run = run_hybrid(has_unreliable_gradient & is_eligible, query_count * count_factor, is_warm)
+        if index == 0 and threat_model.is_discrete:
+            has_unreliable_gradient &= run.margin - initial >= _CONFIRMING_GAIN * gradient_gain
