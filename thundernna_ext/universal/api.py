@@ -1,0 +1,135 @@
+"""`fit_universal`: a loader in, a `UniversalPerturbation` out."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+
+from ..core.options import validate_integer
+from ..evaluation.batches import pool_batches, split_item
+from ..runtime.diagnosis import deferred_warnings, warn_caller
+from .fitting import Fitter
+from .perturbation import UniversalPerturbation
+from .schedule import DEFAULT_GRADIENT_COUNT, Schedule
+from .settings import FitSettings
+from .stream import is_single_use, open_epoch
+
+_SINGLE_USE_REMEDY = "pass a list, a Dataset or a DataLoader, or epochs=1"
+
+
+def fit_universal(
+    model: Any,
+    loader: Any,
+    *,
+    eps: float,
+    norm: str = "linf",
+    targets: Any = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> UniversalPerturbation:
+    """Fit one perturbation, or one patch, that fools the model on as many samples as it can.
+
+    Args:
+        model: The model, as for `attack`. It is attacked in eval mode and left as it was.
+        loader: A DataLoader, a Dataset or any iterable of batches, as for `evaluate`. Without
+            labels, the model's predictions serve.
+        eps: The budget in the units of `bounds`, or a patch's side in pixels.
+        norm: "linf", "l2" or "patch". A patch is fitted under random position, rotation, scale and
+            brightness.
+        targets: The one class that every sample should reach. None asks for any error.
+        epochs: Passes over `loader`, each with one gradient for each sample. The default gives at
+            least 4,000 gradients, in at most 100 epochs.
+        seed: The result depends only on this and the inputs. Without it, one number is drawn from
+            torch's global generator.
+        progress: Show a progress bar when standard error is a terminal.
+        **options: Those of `attack` that describe the inputs, the model and the execution, and a
+            patch's `max_rotation`, `scale_range` and `brightness_range`; see docs/universal.md.
+    """
+    epochs = None if epochs is None else validate_integer("epochs", epochs, 1)
+    if is_single_use(loader) and epochs not in (None, 1):
+        raise ValueError(
+            f"epochs={epochs}, but loader is an iterator that can be read only once: "
+            f"{_SINGLE_USE_REMEDY}"
+        )
+    with torch.inference_mode(False), _warn_once():  # The state is updated in place.
+        settings = FitSettings.parse(eps, norm, targets, {"seed": seed, **options})
+        fitter = Fitter(model, settings, Schedule(epochs))
+        with _show_progress(progress, fitter.schedule) as on_progress:
+            device = _run_epochs(fitter, loader, on_progress)
+        values, parsed = fitter.finish().to(device), settings.options
+    return UniversalPerturbation(
+        values,
+        settings.eps,
+        norm,
+        settings.target_class,
+        parsed.bounds,
+        (parsed.mean, parsed.std) if parsed.normalized else None,
+        settings.transform_ranges,
+    )
+
+
+def _run_epochs(fitter: Fitter, loader: Any, on_progress: Callable[[int], object]) -> torch.device:
+    """Returns the device of the images."""
+    schedule, device, requested_epochs = fitter.schedule, None, fitter.schedule.epoch_count
+    for epoch in count():
+        shard, start_count = open_epoch(loader, fitter.generator), schedule.finished_count
+        if not epoch and isinstance(loader, list | tuple):
+            for images, _ in map(split_item, loader):
+                fitter.validate_shape(images.shape)
+        if not epoch and shard.sample_count:
+            schedule.set_sample_count(shard.sample_count)
+        for pool in pool_batches(shard.batches, fitter.can_pool):
+            fitter.fit_pool(pool, on_progress)
+            device = pool.images.device
+            del pool  # Frees it before the next one is loaded.
+        if device is None:
+            raise ValueError("loader yielded no samples; a generator can be read only once")
+        if not epoch:
+            schedule.set_sample_count(schedule.finished_count)
+        if epoch + 1 == schedule.epoch_count:
+            break
+        if schedule.finished_count == start_count:
+            expected = requested_epochs or f"enough for {DEFAULT_GRADIENT_COUNT} gradients"
+            warn_caller(
+                f"loader was exhausted after {epoch} epoch(s) and {start_count} samples, so the "
+                f"fit is weaker than with the epochs it should have ({expected}): "
+                f"{_SINGLE_USE_REMEDY}"
+            )
+            break
+    assert device is not None
+    return device
+
+
+@contextmanager
+def _warn_once() -> Iterator[None]:
+    """Each pool would repeat the same warnings."""
+    deferred = dict[Any, Any]()
+    token = deferred_warnings.set(deferred)
+    try:
+        yield
+    finally:
+        deferred_warnings.reset(token)
+    for message, category in deferred.values():
+        warn_caller(message, category)
+
+
+@contextmanager
+def _show_progress(enabled: bool, schedule: Schedule) -> Iterator[Callable[[int], object]]:
+    is_interactive = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
+    if not (enabled and is_interactive):
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm  # Imported on demand: it takes longer than a small fit.
+
+    with tqdm(desc="fit_universal", unit="gradient", leave=False) as progress_bar:
+
+        def update_progress(gradient_count: int) -> None:
+            progress_bar.total = schedule.gradient_count
+            progress_bar.update(gradient_count)
+
+        yield update_progress
