@@ -129,7 +129,9 @@ def _show_progress(enabled: bool, schedule: Schedule) -> Iterator[Callable[[int]
     with tqdm(desc="fit_universal", unit="gradient", leave=False) as progress_bar:
 
         def update_progress(gradient_count: int) -> None:
-            progress_bar.total = schedule.gradient_count
+            if progress_bar.total != schedule.gradient_count:
+                progress_bar.total = schedule.gradient_count
+                progress_bar.refresh()
             progress_bar.update(gradient_count)
 
         yield update_progress

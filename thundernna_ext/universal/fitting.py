@@ -45,7 +45,6 @@ class Fitter:
         self.generator = create_generator(self.options.seed)
         self.placement_key = draw_key(self.generator)
         self.sample_shape: tuple[int, ...] | None = None
-        self.pending_count = 0  # The samples in `grad_sum`.
 
     def validate_shape(self, shape: Sequence[int]) -> None:
         """A patch needs the same channels in every batch, and an addend the same shape."""
@@ -91,7 +90,7 @@ class Fitter:
             while len(rows):
                 count = engines.chunk_size
                 if engines.is_splittable:
-                    count = min(count, max(schedule.minibatch_size - self.pending_count, 1))
+                    count = min(count, max(schedule.minibatch_size - schedule.pending_count, 1))
                 samples = move_to_device(inputs.samples.select(rows[:count]), context.codec.device)
                 try:
                     grad = self._compute_gradient(context, samples)
@@ -105,7 +104,7 @@ class Fitter:
 
     def finish(self) -> Tensor:
         """Return the values: a patch's in whole 8-bit levels, so that a PNG holds them."""
-        if self.pending_count:
+        if self.schedule.pending_count:
             self._step()
         has_signal, has_nonfinite_gradient = self.flags.tolist()
         if has_nonfinite_gradient:
@@ -184,20 +183,19 @@ class Fitter:
     def _accumulate(self, grad: Tensor) -> None:
         self.flags[1] |= ~grad.sum().isfinite()
         self.grad_sum += grad.nan_to_num(0, 0, 0).sum(0)
-        self.pending_count += len(grad)
-        if self.pending_count >= self.schedule.minibatch_size:
+        self.schedule.pending_count += len(grad)
+        if self.schedule.pending_count >= self.schedule.minibatch_size:
             self._step()
-        self.schedule.finished_count += len(grad)
 
     def _step(self) -> None:
-        grad, step_size = self.grad_sum / self.pending_count, self.options.step_size
+        grad, step_size = self.grad_sum / self.schedule.pending_count, self.options.step_size
         grad = grad if self.mask is None else grad * self.mask
         if step_size is None:
             step_size = DEFAULT_STEP_FRACTIONS[self.settings.norm] * self.options.eps
         self.flags[0] |= grad.any()
         self.optimizer.step_(grad, step_size * (1 - self.schedule.progress))
         self.grad_sum.zero_()
-        self.pending_count = 0
+        self.schedule.finish_step()
 
 
 def _compute_target_loss(log_odds_weight: float, logits: Tensor, targets: Tensor) -> Tensor:

@@ -38,7 +38,10 @@ class UniversalPerturbation:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "eps", parse_budget(self.eps, self.norm))
-        object.__setattr__(self, "bounds", self._create_options().bounds)
+        options = self._create_options()
+        object.__setattr__(self, "bounds", options.bounds)
+        if options.normalized:
+            object.__setattr__(self, "normalization", (options.mean, options.std))
         values = self.values
         if getattr(values, "dtype", None) not in (torch.float32, torch.float64):
             raise TypeError(f"values must be a float32 or float64 tensor, got {values!r:.60}")

@@ -18,19 +18,27 @@ def select_epoch_count(sample_count: int) -> int:
 class Schedule:
     epoch_count: int | None  # None until the sample count is known.
     gradient_count: int | None = None  # Of the whole fit; None during a stream's first epoch.
-    finished_count: int = 0
+    stepped_count: int = 0  # The gradients in the steps so far.
+    pending_count: int = 0  # Those in the current minibatch.
 
     def set_sample_count(self, sample_count: int) -> None:
         self.epoch_count = self.epoch_count or select_epoch_count(sample_count)
         self.gradient_count = self.epoch_count * sample_count
 
     @property
+    def finished_count(self) -> int:
+        return self.stepped_count + self.pending_count
+
+    def finish_step(self) -> None:
+        self.stepped_count, self.pending_count = self.finished_count, 0
+
+    @property
     def progress(self) -> float:
-        """From 0 to just under 1."""
-        expected_count = self.gradient_count or self.finished_count + _STREAM_MIDPOINT
-        return self.finished_count / max(expected_count, self.finished_count + 1)
+        """From 0 to just under 1. It is constant within a minibatch, however that is split."""
+        expected_count = self.gradient_count or self.stepped_count + _STREAM_MIDPOINT
+        return self.stepped_count / max(expected_count, self.stepped_count + 1)
 
     @property
     def minibatch_size(self) -> int:
-        size = (self.gradient_count or self.finished_count) // _STEP_COUNT
+        size = (self.gradient_count or self.stepped_count) // _STEP_COUNT
         return min(max(size, _MIN_MINIBATCH_SIZE), _MAX_MINIBATCH_SIZE)
