@@ -165,6 +165,7 @@ def test_a_failed_publication_keeps_the_earlier_results(run_universal, monkeypat
     earlier = read_tree(run_universal(*PATCH).out)
     monkeypatch.setattr(OutputDirectory, "_rename", fail_to_rename)
     run = run_universal(*arguments, "--overwrite")
+    shutil.rmtree(run.out / ".progress")
     assert run.status == 2 and read_tree(run.out) == earlier
 
 

@@ -85,7 +85,7 @@ def test_a_generator_gets_one_epoch(fitted_rows):
     assert len(fitted_rows) == SAMPLE_COUNT
     with pytest.raises(ValueError, match="no samples"):
         fit_linear(loader)
-    with pytest.warns(UserWarning, match="exhausted after 1 epoch"):
+    with pytest.warns(UserWarning, match="exhausted after 1 of 100 epochs"):
         assert fit_linear(iter(BATCHES)).values.any()
 
 

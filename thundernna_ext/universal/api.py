@@ -13,7 +13,7 @@ from ..evaluation.batches import pool_batches, split_item
 from ..runtime.diagnosis import deferred_warnings, warn_caller
 from .fitting import Fitter
 from .perturbation import UniversalPerturbation
-from .schedule import DEFAULT_GRADIENT_COUNT, Schedule
+from .schedule import Schedule
 from .settings import FitSettings
 from .stream import is_single_use, open_epoch
 
@@ -75,7 +75,7 @@ def fit_universal(
 
 def _run_epochs(fitter: Fitter, loader: Any, on_progress: Callable[[int], object]) -> torch.device:
     """Returns the device of the images."""
-    schedule, device, requested_epochs = fitter.schedule, None, fitter.schedule.epoch_count
+    schedule, device = fitter.schedule, None
     for epoch in count():
         shard, start_count = open_epoch(loader, fitter.generator), schedule.finished_count
         if not epoch and isinstance(loader, list | tuple):
@@ -94,11 +94,9 @@ def _run_epochs(fitter: Fitter, loader: Any, on_progress: Callable[[int], object
         if epoch + 1 == schedule.epoch_count:
             break
         if schedule.finished_count == start_count:
-            expected = requested_epochs or f"enough for {DEFAULT_GRADIENT_COUNT} gradients"
             warn_caller(
-                f"loader was exhausted after {epoch} epoch(s) and {start_count} samples, so the "
-                f"fit is weaker than with the epochs it should have ({expected}): "
-                f"{_SINGLE_USE_REMEDY}"
+                f"loader was exhausted after {epoch} of {schedule.epoch_count} epochs, so the fit "
+                f"stopped early: {_SINGLE_USE_REMEDY}"
             )
             break
     assert device is not None

@@ -7,8 +7,8 @@ from ..ops.step import launch_step
 from ..ops.validation import Bounds
 
 _FIRST_MOMENT_DECAY, _SECOND_MOMENT_DECAY = 0.8, 0.98
-# The first step, as a fraction of `eps`.
-DEFAULT_STEP_FRACTIONS = {"linf": 0.5, "l2": 0.3, "patch": 0.2}
+# The first step, as a fraction of `AttackOptions.eps`.
+DEFAULT_STEP_FRACTIONS = {"linf": 0.5, "l2": 0.3, "patch": 0.4}
 
 
 class ProjectedAdam:

@@ -87,7 +87,7 @@ def parse_budget(eps: Any, norm: str) -> float:
 
 def parse_options(eps: float, norm: str, arguments: dict[str, Any]) -> AttackOptions:
     """The options of a one-gradient attack whose threat model contains the perturbation's. For a
-    patch that is L-infinity over the whole range."""
+    patch that is the L-infinity ball around gray that reaches both bounds."""
     for name, remedy in _UNSUPPORTED_OPTIONS.items():
         if arguments.get(name) is not None:
             raise TypeError(f"fit_universal takes no {name}: {remedy}")
@@ -105,5 +105,5 @@ def parse_options(eps: float, norm: str, arguments: dict[str, Any]) -> AttackOpt
         )
     if options.mask is not None:
         raise ValueError('a universal patch may lie anywhere, so norm="patch" takes no mask')
-    options.eps = high - low
+    options.eps = (high - low) / 2
     return options

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from ..evaluation.distributed import DistributedContext
 from ..evaluation.loading import Shard, create_shard
+from .seeds import draw_key
 
 
 def is_single_use(loader: Any) -> bool:
@@ -42,7 +43,8 @@ def _shuffle_loader(loader: Any, generator: torch.Generator) -> Any:
 def _shuffle_data_loader(loader: DataLoader[Any], generator: torch.Generator) -> DataLoader[Any]:
     """A custom batch sampler may group images by size, so its batches stay intact."""
     batch_sampler: Any = loader.batch_sampler
-    with torch.random.fork_rng(devices=[]):  # A sampler that shuffles draws from it.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(draw_key(generator))  # For a random sampler.
         if type(batch_sampler) is BatchSampler:
             keys = _shuffle_items(sorted(batch_sampler.sampler), generator)
             key_batches = list(map(list, batched(keys, batch_sampler.batch_size)))

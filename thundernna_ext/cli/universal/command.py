@@ -50,7 +50,6 @@ def run_universal(arguments: Namespace) -> ExitStatus:
         split = create_split(job, arguments.norm, arguments.eps, arguments.holdout)
         fitted, fit = _fit_perturbation(arguments, job, split)
         directory.discard_progress()
-        stack.callback(directory.discard_progress)
         fitted.save(file.staged_path)
         written = UniversalPerturbation.load(file.staged_path)
         scores = score_perturbation(job, split, written)

@@ -41,21 +41,21 @@ class PerturbationFile:
         try:
             self.directory.publish()
         finally:
-            is_published = self._find_earlier_file() == self.path
-            if not is_published and earlier_content is None:
-                self.path.unlink()
-            elif not is_published and earlier_content is not None:
-                self.directory.write_atomically(self.name, earlier_content)
+            if self._find_earlier_file() != self.path:
+                self._restore_content(earlier_content)
         if earlier and earlier != self.path:
             earlier.unlink()
+
+    def _restore_content(self, content: bytes | None) -> None:
+        if content is None:
+            self.path.unlink()
+        else:
+            self.directory.write_atomically(self.name, content)
 
     def _find_earlier_file(self) -> Path | None:
         """The file that results.json describes, if it is unchanged."""
         results = layout.read_json(self.directory.path / layout.RESULTS)
-        if results.get("command") != "universal" or results.get("file") not in (
-            PATCH_FILE,
-            ARRAY_FILE,
-        ):
+        if results.get("file") not in (PATCH_FILE, ARRAY_FILE):
             return None
         path = self.directory.path / results["file"]
         is_intact = path.is_file() and compute_checksum(path) == results.get("file_checksum")
