@@ -14,11 +14,13 @@ from bench import checks, networks
 from tests import assets
 
 NORM_BUDGETS = {"linf": 4 / 255, "l2": 0.5, "l1": 6.0}
+ALL_BUDGETS = NORM_BUDGETS | {"l0": 7, "l0_pixel": 5, "patch": 4}
 METHOD_NORMS = {
     "pgd": NORM_BUDGETS,
-    "apgd": NORM_BUDGETS,
+    "apgd": ALL_BUDGETS,
     "fab": NORM_BUDGETS,
-    "square": NORM_BUDGETS,
+    "square": ALL_BUDGETS,
+    "decision": ["linf", "l2"],
 }
 
 
@@ -39,7 +41,7 @@ def launch_attack_kernels(device):
     model = assets.create_small_cnn(classes=3).to(device)
     for method, norms in METHOD_NORMS.items():
         for norm in norms:
-            eps, options = NORM_BUDGETS[norm], {"method": method, "steps": 2, "engine": "eager"}
+            eps, options = ALL_BUDGETS[norm], {"method": method, "steps": 2, "engine": "eager"}
             adversarial = thundernna_ext.attack(model, images, eps=eps, norm=norm, **options)
             checks.assert_within_budget(adversarial, images, eps, norm)
     segmenter = nn.Conv2d(3, 5, 3, padding=1).to(device)
