@@ -57,6 +57,12 @@ STRENGTH = {
     "Accuracy %, best peer": "best_peer.accuracy",
 }
 EXACTNESS = {"Largest error %": "ours.max_error_percent"}
+UNIVERSAL = {
+    **define_speed_columns("art", "ART"),
+    **define_pair_columns("gradients", "Gradients", "art", "ART"),
+    **define_pair_columns("success", "Success %", "art", "ART"),
+    "Success %, random": "random.success",
+}
 # benchmark -> column title -> "contender.metric". The case's own fields come first.
 TABLES = {
     "attacks": {
@@ -125,6 +131,43 @@ TABLES = {
     "zoo_reversed_margin": define_pair_columns("survivors", "Survivors", "ours_bare", "bare"),
     "cifar_distances": DISTANCES,
     "photo_distances": DISTANCES,
+    "l0_distances": {
+        **define_speed_columns("sigma_zero", "Sigma-zero"),
+        **define_pair_columns("mean", "Mean", "sigma_zero", "sigma-zero"),
+        **define_pair_columns("median", "Median", "sigma_zero", "sigma-zero"),
+    },
+    "l0_evaluation": {
+        **define_pair_columns("survivors", "Survivors", "sigma_zero", "sigma-zero"),
+        "Time, ours": "ours.seconds",
+        "Passes, ours": "ours.passes",
+    },
+    "l0_trained_model": {
+        **define_pair_columns("survivors", "Survivors", "sparse_rs", "Sparse-RS"),
+        "Survivors, `apgd` alone": "apgd.survivors",
+        **define_speed_columns("sparse_rs", "Sparse-RS"),
+    },
+    "small_patches": {
+        **define_pair_columns("survivors", "Survivors", "every_position", "every position"),
+        **define_pair_columns("gradients", "Gradients", "every_position", "every position"),
+        "Passes, ours": "ours.passes",
+        **define_speed_columns("every_position", "Every position"),
+    },
+    "photo_patches": {
+        "Survivors": "ours.survivors",
+        "Gradients": "ours.gradients",
+        "Time": "ours.seconds",
+    },
+    "universal_perturbation": UNIVERSAL,
+    "universal_patch": {
+        **UNIVERSAL,
+        **define_pair_columns("transformed", "Transformed %", "art", "ART"),
+        "Ours, half the gradients": "ours_half.seconds",
+        "Success %, half": "ours_half.success",
+    },
+    "union": {
+        **define_speed_columns("separate", "Three runs"),
+        **define_pair_columns("accuracy", "Worst case %", "separate", "three runs"),
+    },
     "exact_distances": EXACTNESS,
     "transfer": {
         **define_speed_columns("tifgsm", "TI-FGSM"),

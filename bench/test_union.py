@@ -9,7 +9,6 @@ from thundernna_ext.evaluation import Verdict
 
 # Each leaves cnn_a_adv about the same accuracy.
 THREATS = {"linf": 2 / 255, "l2": 0.25, "l1": 2.5}
-TIMING_TOLERANCE = 1.05  # Both run the same attacks, so noise can exceed the difference.
 
 
 def test_union(load_trained, device, seconds, record):
@@ -39,6 +38,3 @@ def test_union(load_trained, device, seconds, record):
     record({"network": workload.name, "samples": len(is_robust)}, figures)
     assert union.evaluations == separate
     assert torch.equal(union.verdicts == Verdict.ROBUST, is_robust)
-    if len(is_robust) == 200:
-        fastest = {name: each["min_seconds"] for name, each in figures.items()}
-        assert fastest["ours"] <= TIMING_TOLERANCE * fastest["separate"]

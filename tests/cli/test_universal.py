@@ -176,11 +176,15 @@ def test_a_file_of_the_user_is_never_replaced(run_universal):
     assert read_tree(run_universal("--overwrite").out)["patch.png"] == content
 
 
-def test_an_input_is_never_replaced(run_universal, image_directory):
-    assert run_universal(*PATCH, out="in").status == 0
+def test_a_patch_beside_the_images_is_an_output_for_every_command(
+    run_universal, run_cli, image_directory
+):
     earlier = read_tree(image_directory)
-    assert "both read and replaced" in run_universal(*PATCH, "--overwrite", out="in").text
-    assert read_tree(image_directory) == earlier
+    assert run_universal(*PATCH, out="in").status == 0
+    assert "21 images" in run_universal(*PATCH, "--overwrite", out="in").text
+    run = run_cli("evaluate", image_directory, "--method", "fgsm", "--overwrite", out="in")
+    assert run.results["samples"] == 21 and not (image_directory / "patch.png").exists()
+    assert earlier.items() <= read_tree(image_directory).items()
 
 
 def test_another_run_keeps_its_directory(run_universal, run_with_hook, image_directory):

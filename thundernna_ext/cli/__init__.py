@@ -32,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .commands import run_command
         return int(run_command(arguments))
     except KeyboardInterrupt:
-        remedy = "the same command, without --overwrite, resumes"
-        print(f"\nthundernna: interrupted; {remedy}", file=sys.stderr)
+        can_resume = arguments.command not in ("universal", "diff")
+        remedy = "; the same command, without --overwrite, resumes" * can_resume
+        print(f"\nthundernna: interrupted{remedy}", file=sys.stderr)
         return int(ExitStatus.INTERRUPTED)
     except Exception as error:  # Uncaught, it would exit with the status of a failed --fail-under.
         if arguments.debug or not isinstance(error, ValueError | OSError | ModuleNotFoundError):

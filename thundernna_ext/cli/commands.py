@@ -36,21 +36,21 @@ DEMO_PHOTOS = ["chelsea.png", "coffee.png", "camera.png", "motorcycle_left.png"]
 
 def run_command(arguments: Namespace) -> ExitStatus:
     gate.validate_limits(arguments)
-    device = _select_device(arguments.device)
+    device = select_device(arguments.device)
     with ExitStack() as stack:
         # The results carry a note on masked gradients, with the total count.
         stack.enter_context(catch_warnings(action="ignore", category=MaskedGradientWarning))
         context = stack.enter_context(enter_distributed_context())
         codecs = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
-        dataset = _open_dataset(arguments, codecs, stack)
+        dataset = open_dataset(arguments, codecs, stack)
         path = arguments.out or _choose_demo_directory(arguments.overwrite)
         directory = OutputDirectory(path, context, arguments.overwrite)
-        directory.validate_inputs(_iterate_input_paths(arguments, dataset))
+        directory.validate_inputs(iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
         directory.validate_results()
         job = Job(arguments, dataset, device)
         directory.validate_image_names(job.list_saved_names())
-        directory.validate_inputs(_iterate_input_paths(arguments, dataset), job.list_saved_names())
+        directory.validate_inputs(iterate_input_paths(arguments, dataset), job.list_saved_names())
         checkpoint = Checkpoint(directory, job)
         checkpoint.resume_or_create()
         if context.rank == 0:
@@ -75,7 +75,7 @@ def run_command(arguments: Namespace) -> ExitStatus:
     return status
 
 
-def _select_device(name: str | None) -> torch.device:
+def select_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda":
@@ -89,7 +89,7 @@ def _select_device(name: str | None) -> torch.device:
     return device
 
 
-def _open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> Dataset:
+def open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> Dataset:
     if arguments.command == "demo":
         from skimage.data import data_dir
 
@@ -106,7 +106,7 @@ def _open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> D
     return open_directory(arguments.images, codecs, arguments.bit_depth)
 
 
-def _iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
+def iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
     yield from filter(None, [dataset.path, arguments.labels, arguments.classes])
     yield from map(get_model_path, [arguments.model, *arguments.transfer_to, *arguments.surrogate])
     if isinstance(dataset, DirectoryDataset):

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import torch
 
 from ..core.model_kwargs import KwargsSource, ModelKwargs
-from ..runtime.diagnosis import MaskedGradientWarning, deferred_warnings, warn_caller
+from ..runtime.diagnosis import MaskedGradientWarning, defer_warnings, warn_caller
 from .batches import Batch, pool_batches
 from .counts import VerdictCounts
 from .diagnostics import describe_masked_samples
 from .distributed import enter_distributed_context
 from .driver import Evaluator, evaluate_threats
 from .loading import create_shard
+from .progress import open_progress_bar
 from .replicas import synchronize_replicas, validate_same_output
 from .report import Evaluation
 from .samples import SampleResults, concatenate_results, select_worst_case
@@ -74,7 +74,7 @@ def run_evaluators(
                 on_batch(all_results)
 
         def attack_batch(batch: Batch) -> None:
-            with _defer_warnings(deferred):
+            with defer_warnings(deferred):
                 all_results = evaluate_threats(
                     evaluators, batch.images, batch.labels, batch.indices, get_model_kwargs(batch)
                 )
@@ -86,12 +86,15 @@ def run_evaluators(
 
         file = stack.enter_context(SpooledTemporaryFile(MEMORY_BYTE_COUNT))
         store = SurvivorStore(evaluators, file, get_model_kwargs, on_batch is not None)
-        with _show_progress(progress and context.rank == 0, shard.sample_count) as update_progress:
+        with open_progress_bar(
+            progress and context.rank == 0, total=shard.sample_count, desc="evaluate", unit="sample"
+        ) as bar:
             for batch in pool_batches(shard.batches, can_pool):
                 attack_batch(batch)
-                update_progress(len(batch))
+                if bar is not None:
+                    bar.update(len(batch))
                 del batch  # Frees this pool before the next one is loaded.
-            with _defer_warnings(deferred):
+            with defer_warnings(deferred):
                 all_evidence = [
                     evaluator.audit_survivors(StoredSurvivors(store, index, context), context)
                     for index, evaluator in enumerate(evaluators)
@@ -140,24 +143,3 @@ def _split_model_kwargs(model_kwargs: Any) -> tuple[Sequence[str], Mapping[str, 
             f"arguments, got {model_kwargs!r:.60}"
         )
     return list(names), {}
-
-
-@contextmanager
-def _defer_warnings(deferred: dict[Any, Any]) -> Iterator[None]:
-    token = deferred_warnings.set(deferred)
-    try:
-        yield
-    finally:
-        deferred_warnings.reset(token)
-
-
-@contextmanager
-def _show_progress(enabled: bool, sample_count: int | None) -> Iterator[Callable[[int], object]]:
-    is_interactive = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
-    if not (enabled and is_interactive):
-        yield lambda _: None
-        return
-    from tqdm.auto import tqdm  # Imported on demand: it takes longer than a small evaluation.
-
-    with tqdm(total=sample_count, desc="evaluate", unit="sample", leave=False) as progress_bar:
-        yield progress_bar.update

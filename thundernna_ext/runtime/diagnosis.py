@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -19,8 +20,7 @@ _NONFINITE_GRADIENT = (
     "logarithm or division at zero."
 )
 _INTERNAL_PREFIXES = PACKAGE_DIRECTORY, os.path.splitext(contextlib.__file__)[0]
-# While this holds a dict, warnings are collected in it, one of each kind, instead of being issued.
-deferred_warnings = ContextVar[dict[object, tuple[str, type[Warning]]] | None](
+_deferred_warnings = ContextVar[dict[object, tuple[str, type[Warning]]] | None](
     "deferred_warnings", default=None
 )
 
@@ -29,9 +29,19 @@ class MaskedGradientWarning(UserWarning):
     """Some samples had no usable gradient, so their survival says nothing about robustness."""
 
 
+@contextlib.contextmanager
+def defer_warnings(deferred: dict[object, tuple[str, type[Warning]]]) -> Iterator[None]:
+    """Collects the warnings in `deferred`, one of each kind, instead of issuing them."""
+    token = _deferred_warnings.set(deferred)
+    try:
+        yield
+    finally:
+        _deferred_warnings.reset(token)
+
+
 def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Attributes the warning to the first frame outside this package."""
-    if (deferred := deferred_warnings.get()) is not None:
+    if (deferred := _deferred_warnings.get()) is not None:
         deferred.setdefault(
             category if category is MaskedGradientWarning else message, (message, category)
         )

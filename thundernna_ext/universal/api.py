@@ -1,8 +1,7 @@
 """`fit_universal`: a loader in, a `UniversalPerturbation` out."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch
 
 from ..core.options import validate_integer
 from ..evaluation.batches import pool_batches, split_item
-from ..runtime.diagnosis import deferred_warnings, warn_caller
+from ..evaluation.progress import open_progress_bar
+from ..runtime.diagnosis import defer_warnings, warn_caller
 from .fitting import Fitter
 from .perturbation import UniversalPerturbation
 from .schedule import Schedule
@@ -56,12 +56,15 @@ def fit_universal(
             f"epochs={epochs}, but loader is an iterator that can be read only once: "
             f"{_SINGLE_USE_REMEDY}"
         )
-    with torch.inference_mode(False), _warn_once():  # The state is updated in place.
+    deferred = dict[Any, Any]()  # Each pool would repeat the same warnings.
+    with torch.inference_mode(False), defer_warnings(deferred):  # The state is updated in place.
         settings = FitSettings.parse(eps, norm, targets, {"seed": seed, **options})
         fitter = Fitter(model, settings, Schedule(epochs))
-        with _show_progress(progress, fitter.schedule) as on_progress:
-            device = _run_epochs(fitter, loader, on_progress)
+        with open_progress_bar(progress, desc="fit_universal", unit="gradient") as bar:
+            device = _run_epochs(fitter, loader, partial(_update_progress, bar, fitter.schedule))
         values, parsed = fitter.finish().to(device), settings.options
+    for message, category in deferred.values():
+        warn_caller(message, category)
     return UniversalPerturbation(
         values,
         settings.eps,
@@ -103,33 +106,10 @@ def _run_epochs(fitter: Fitter, loader: Any, on_progress: Callable[[int], object
     return device
 
 
-@contextmanager
-def _warn_once() -> Iterator[None]:
-    """Each pool would repeat the same warnings."""
-    deferred = dict[Any, Any]()
-    token = deferred_warnings.set(deferred)
-    try:
-        yield
-    finally:
-        deferred_warnings.reset(token)
-    for message, category in deferred.values():
-        warn_caller(message, category)
-
-
-@contextmanager
-def _show_progress(enabled: bool, schedule: Schedule) -> Iterator[Callable[[int], object]]:
-    is_interactive = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
-    if not (enabled and is_interactive):
-        yield lambda _: None
+def _update_progress(bar: Any, schedule: Schedule, gradient_count: int) -> None:
+    if bar is None:
         return
-    from tqdm.auto import tqdm  # Imported on demand: it takes longer than a small fit.
-
-    with tqdm(desc="fit_universal", unit="gradient", leave=False) as progress_bar:
-
-        def update_progress(gradient_count: int) -> None:
-            if progress_bar.total != schedule.gradient_count:
-                progress_bar.total = schedule.gradient_count
-                progress_bar.refresh()
-            progress_bar.update(gradient_count)
-
-        yield update_progress
+    if bar.total != schedule.gradient_count:  # It is unknown until the loader's length is.
+        bar.total = schedule.gradient_count
+        bar.refresh()
+    bar.update(gradient_count)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from ..storage.layout import is_saved_image_directory
+from ..storage.layout import PERTURBATION_FILES, is_saved_image_directory, is_saved_perturbation
 
 # Formats that Pillow may lack a decoder for are listed too, so that they are reported as skipped.
 IMAGE_SUFFIXES = (
@@ -50,7 +50,7 @@ def _walk(root: Path, suffixes: tuple[str, ...]) -> tuple[list[str], list[str]]:
             for entry in entries:
                 name = prefix + entry.name
                 if not os.path.isdir(entry) if entry.is_symlink() else not entry.is_dir():
-                    if is_image_name(entry.name, suffixes):
+                    if is_image_name(entry.name, suffixes) and not _is_output(entry):
                         (file_links if entry.is_symlink() else names).append(name)
                 elif _is_excluded_directory(Path(entry)):
                     continue
@@ -69,6 +69,10 @@ def _walk(root: Path, suffixes: tuple[str, ...]) -> tuple[list[str], list[str]]:
             names.append(name)
             link_targets.add(str(target))
     return names, sorted(duplicate_links)
+
+
+def _is_output(entry: os.DirEntry[str]) -> bool:
+    return entry.name in PERTURBATION_FILES and is_saved_perturbation(Path(entry))
 
 
 def _is_excluded_directory(path: Path) -> bool:

@@ -68,7 +68,7 @@ def create_summary(
                 for name in ("gradient_passes", "forward_passes")
             },
         },
-        "versions": _get_versions(),
+        "versions": get_versions(),
     }
 
 
@@ -125,7 +125,7 @@ def _count_successes(is_success: np.ndarray, is_attacked: np.ndarray) -> dict[st
     return {"attacked": attacked, "succeeded": succeeded, "success_rate": rate}
 
 
-def _get_versions() -> dict[str, str]:
+def get_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -21,7 +21,7 @@ from thundernna_ext.evaluation.distributed import DistributedContext
 
 from . import layout
 from .dependencies import find_dependent_path
-from .layout import IMAGES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS, Column
+from .layout import IMAGES, PERTURBATION_FILES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS, Column
 
 LOCK, OWNER = f"{PROGRESS}/lock", f"{PROGRESS}/owner"
 STAGED, COMMITTED = f"{PROGRESS}/staged", f"{PROGRESS}/committed"
@@ -76,6 +76,7 @@ class OutputDirectory:
         Call it before `acquire_lock` too, which rolls back an interrupted transaction.
         """
         names = [RESULTS, REPORT, SAMPLES, PROGRESS, *self._partition_images()[0]]
+        names += self._list_saved_perturbations()
         names += (f"{IMAGES}/{name}" for name in image_names)
         names += chain.from_iterable(self._read_rename_log())
         entries = chain((self.path / name for name in names), [(self.path / PROGRESS).resolve()])
@@ -107,6 +108,19 @@ class OutputDirectory:
                 f"{self.path / IMAGES} holds files that no attack wrote "
                 f"({min(conflicts or foreign)}); move them, or choose another --out"
             )
+
+    def validate_perturbation_name(self, name: str) -> None:
+        """Raise if saving a perturbation under `name` would replace a user's file."""
+        if self._find_conflicts([name], self._list_saved_perturbations()):
+            raise ValueError(
+                f"{self.path / name} is not the file that {RESULTS} there describes; move it, or "
+                "choose another --out"
+            )
+
+    def _list_saved_perturbations(self) -> list[str]:
+        return [
+            name for name in PERTURBATION_FILES if layout.is_saved_perturbation(self.path / name)
+        ]
 
     def _has_entry(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
@@ -162,6 +176,11 @@ class OutputDirectory:
         saved, foreign = self._partition_images()
         # results.json is the first to leave and the last to arrive, so it marks a complete set.
         old_names, new_names = [RESULTS, REPORT, SAMPLES], [SAMPLES, REPORT, RESULTS]
+        old_names += self._list_saved_perturbations()
+        for name in PERTURBATION_FILES:
+            if self._has_entry(f"{NEW}/{name}"):
+                self.validate_perturbation_name(name)
+                new_names.insert(0, name)
         if foreign or (self.path / IMAGES).is_symlink():
             staged_images = list(_list_files(self.path / NEW, IMAGES))
             if conflicts := self._find_conflicts(staged_images, saved):

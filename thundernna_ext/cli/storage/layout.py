@@ -1,6 +1,7 @@
 """The names in an output directory, and how to recognize the files that the command wrote."""
 
 import csv
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 PROGRESS, IMAGES = ".progress", "images"
 REPORT, SAMPLES, RESULTS = "report.html", "samples.csv", "results.json"
+PERTURBATION_FILES = PATCH_FILE, ARRAY_FILE = "patch.png", "perturbation.npz"  # Of `universal`.
 SETTINGS = f"{PROGRESS}/settings.json"
 # Text near the start of every version of each file.
 SIGNATURES = {
@@ -44,6 +46,21 @@ def is_saved_image_directory(path: Path) -> bool:
         results.get("command") == "attack"
         or bool(results.get("settings", {}).get("save_images"))
         or has_format_1_attack(path.parent)
+    )
+
+
+def compute_checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def is_saved_perturbation(path: Path) -> bool:
+    """Whether `path` is the unchanged file that the results.json beside it describes."""
+    if path.name not in PERTURBATION_FILES or not path.is_file():
+        return False
+    results = read_json(path.parent / RESULTS)
+    return (results.get("file"), results.get("file_checksum")) == (
+        path.name,
+        compute_checksum(path),
     )
 
 

@@ -12,37 +12,29 @@ from thundernna_ext.evaluation.distributed import DistributedContext
 from thundernna_ext.universal.schedule import select_epoch_count
 from thundernna_ext.universal.settings import parse_budget
 
-from ..commands import _iterate_input_paths, _open_dataset, _select_device
+from ..commands import iterate_input_paths, open_dataset, select_device
 from ..exit_status import ExitStatus
 from ..job import Job
 from ..reporting.console import print_job
-from ..storage.dependencies import find_dependent_path
-from ..storage.directory import OutputDirectory
-from ..storage.layout import SETTINGS
+from ..storage.directory import NEW, OutputDirectory
+from ..storage.layout import ARRAY_FILE, PATCH_FILE, SETTINGS
 from . import report
 from .holdout import Split, create_fit_loader, create_split
-from .output import ARRAY_FILE, PATCH_FILE, PerturbationFile
 from .scoring import score_perturbation
 
 
 def run_universal(arguments: Namespace) -> ExitStatus:
     _validate_arguments(arguments)
-    device = _select_device(arguments.device)
+    device = select_device(arguments.device)
     with ExitStack() as stack:
         codecs = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
-        dataset = _open_dataset(arguments, codecs, stack)
+        dataset = open_dataset(arguments, codecs, stack)
         directory = OutputDirectory(arguments.out, DistributedContext(), arguments.overwrite)
-        file = PerturbationFile(directory, PATCH_FILE if arguments.norm == "patch" else ARRAY_FILE)
-        directory.validate_inputs(_iterate_input_paths(arguments, dataset))
-        replaced_paths = file.list_replaced_paths()
-        if path := find_dependent_path(_iterate_input_paths(arguments, dataset), replaced_paths):
-            raise ValueError(
-                f"{path} is both read and replaced by a run in {directory.path}; choose another "
-                "--out"
-            )
+        name = PATCH_FILE if arguments.norm == "patch" else ARRAY_FILE
+        directory.validate_inputs(iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
         directory.validate_results()
-        file.validate_destination()
+        directory.validate_perturbation_name(name)
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         job = Job(_create_job_arguments(arguments), dataset, device)
@@ -50,13 +42,13 @@ def run_universal(arguments: Namespace) -> ExitStatus:
         split = create_split(job, arguments.norm, arguments.eps, arguments.holdout)
         fitted, fit = _fit_perturbation(arguments, job, split)
         directory.discard_progress()
-        fitted.save(file.staged_path)
-        written = UniversalPerturbation.load(file.staged_path)
+        fitted.save(staged_path := directory.path / NEW / name)
+        written = UniversalPerturbation.load(staged_path)
         scores = score_perturbation(job, split, written)
-        summary = report.create_summary(arguments, job, split, scores, file, fit)
+        summary = report.create_summary(arguments, job, split, scores, staged_path, fit)
         page = report.render_page(summary, written, scores)
         directory.stage_results(page, report.generate_columns(job, split, scores), summary)
-        file.publish()
+        directory.publish()
     report.print_results(summary, directory.path)
     return ExitStatus.SKIPPED_IMAGES if split.skipped else ExitStatus.SUCCESS
 

@@ -20,11 +20,10 @@ from ..reporting.console import print_warnings
 from ..reporting.examples import encode_data_uri
 from ..reporting.pages import render_template
 from ..reporting.samples import escape_formula
-from ..reporting.summary import RESULTS_FORMAT, _get_versions
+from ..reporting.summary import RESULTS_FORMAT, get_versions
 from ..reporting.wording import format_percent
-from ..storage.layout import REPORT, Column, escape_name
+from ..storage.layout import REPORT, Column, compute_checksum, escape_name
 from .holdout import Split
-from .output import PerturbationFile, compute_checksum
 from .scoring import Scores
 
 HEADINGS = ["perturbation", "success", "95% interval", "images", "accuracy"]
@@ -45,7 +44,7 @@ def create_summary(
     job: Job,
     split: Split,
     scores: Scores,
-    file: PerturbationFile,
+    file: Path,
     fit: FitRecord,
 ) -> dict[str, Any]:
     device, target = job.device, job.target
@@ -60,7 +59,7 @@ def create_summary(
         "correct": int(is_correct.sum()),
         "clean_accuracy": float(is_correct.mean()),
         "file": file.name,
-        "file_checksum": compute_checksum(file.staged_path),
+        "file_checksum": compute_checksum(file),
         "target": None if target is None else {"class": target, "name": job.classes.names[target]},
         "holdout": {variant: scores.summarize_variant(variant) for variant in scores.predictions},
         "notes": [
@@ -85,7 +84,7 @@ def create_summary(
             "seconds": fit.seconds,
             "gradient_passes": fit.epochs * len(split.fitted),
         },
-        "versions": _get_versions(),
+        "versions": get_versions(),
     }
 
 
