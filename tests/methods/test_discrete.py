@@ -14,6 +14,7 @@ from tests.runtime.test_iteration import CallCounter, ReadCounter
 from thundernna_ext import Attack, adversarial_loss, attack, evaluate, find_min_perturbation
 from thundernna_ext.evaluation import Verdict
 from thundernna_ext.runtime.executor import Executor
+from thundernna_ext.runtime.suites import queries
 
 NORMS = ["l0", "l0_pixel", "patch"]
 each_norm = pytest.mark.parametrize("norm", NORMS)
@@ -140,6 +141,57 @@ def test_the_cascade_finds_what_no_gradient_shows(norm):
 
     images, options = torch.full((4, 1, 5, 5), 0.5), {"norm": norm, "steps": 5, "seed": 0}
     assert Attack(model, eps=2, method="cascade", **options).run(images).success.all()
+
+
+@each_norm
+def test_values_between_the_bounds_are_tried(norm):
+    def model(x):
+        return torch.stack([(x[:, 0, 0, 0] - 0.5).abs(), torch.full_like(x[:, 0, 0, 0], 0.15)], 1)
+
+    images = torch.zeros(8, 1, 2, 3)
+    assert Attack(model, eps=1, norm=norm, method="cascade", seed=0).run(images).success.all()
+
+
+@pytest.mark.parametrize("method", ["fgsm", "square"])
+def test_the_units_of_a_feature_change_no_verdict(method):
+    model, inputs, labels = create_problem((20,), classes=2)
+    scale = torch.tensor([2.0**20] * 5 + [1] * 15)
+    options = {"eps": 2, "norm": "l0", "method": method, "steps": 1 + 400 * (method == "square")}
+    expected = Attack(model, **options | {"method": "fgsm", "steps": 1}).run(inputs, labels).success
+    attack = Attack(lambda x: model(x / scale), bounds=(0, scale), seed=0, **options)
+    assert expected.any() and torch.equal(attack.run(inputs * scale, labels).success, expected)
+
+
+def test_a_zero_gradient_does_not_hide_a_distance_within_max_eps(monkeypatch):
+    monkeypatch.setattr(queries, "FULL_QUERY_COUNT", 2000)
+
+    def model(x):
+        return torch.stack([torch.full_like(x[:, 0], 0.5), (1e4 * (x[:, 7] - 0.9)).sigmoid()], 1)
+
+    inputs = torch.full((8, 200), 0.5)
+    result = find_min_perturbation(model, inputs, norm="l0", max_eps=30, output="logits", seed=0)
+    assert (result.distance == 1).all()
+
+
+def test_a_random_start_gives_a_patch_a_gradient():
+    model, images, _ = create_problem()
+    options = {"task": "custom", "loss": lambda output, clean: (output - clean).square().sum(1)}
+    clean = model(images).detach()
+    adversarial = attack(model, images, clean, eps=2, norm="patch", method="pgd", seed=0, **options)
+    assert (adversarial != images).flatten(1).any(1).all()
+
+
+def test_a_patch_search_stays_near_its_mask():
+    model, images, _ = create_problem((1, 40, 40), 2)
+    mask, changed_counts = torch.zeros(40, 40), []
+    mask[30:35, 3:9] = 1
+
+    def record_query(x):
+        changed_counts.append((x[:, 0, 30:35, 3:9] != images[: len(x), 0, 30:35, 3:9]).sum())
+        return model(x) * 1e-3 + torch.tensor([9, 0, 0, 0])
+
+    attack(record_query, images, eps=3, norm="patch", method="square", steps=60, mask=mask, seed=0)
+    assert min(changed_counts[-45:-5]) > 12
 
 
 def test_a_patch_finds_a_position_that_the_first_gradient_ranks_low():

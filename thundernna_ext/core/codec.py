@@ -188,7 +188,8 @@ class InputCodec:
         distance = self.threat_model.compute_distance(
             (delta if gain is None else delta / gain).flatten(1)
         )
-        return distance / 255 if self.is_uint8 > self.threat_model.is_discrete else distance
+        has_levels = self.is_uint8 and not self.threat_model.is_discrete
+        return distance / 255 if has_levels else distance
 
     def compute_max_distance(self, images: Tensor) -> Tensor:
         """A budget that reaches every corner of the bounds. An unbounded element counts with twice

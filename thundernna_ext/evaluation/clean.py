@@ -50,7 +50,7 @@ def _open_batch(
         if positive_budgets := [eps for eps in budgets if 0 < eps < torch.inf]:
             context.codec.threat_model.validate_budgets(positive_budgets)
             validate_ranges(context.codec, batch.images, positive_budgets[0], positive_budgets[-1])
-            # The cascade would raise this only when its turn came, after other norms' attacks.
+            # The cascade would raise this only after other norms' attacks.
             needs_decision = context.spec.is_label_only and options.surrogate is None
             if needs_decision and options.method == "cascade":
                 METHODS["decision"].validate_options(options)

@@ -39,5 +39,5 @@ def select_method(options: AttackOptions) -> type[Method]:
         return PatchAscent if method.gradient_passes_per_step else PatchSearch
     if not method.gradient_passes_per_step:
         return SparseSearch
-    shrinks = options.random_start and options.steps >= MIN_STEPS_TO_SHRINK
-    return ShrinkingSparseAscent if shrinks else SparseAscent
+    should_shrink = options.random_start and options.steps >= MIN_STEPS_TO_SHRINK
+    return ShrinkingSparseAscent if should_shrink else SparseAscent

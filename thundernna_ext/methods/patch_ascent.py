@@ -5,7 +5,7 @@ varies smoothly. So a run first explores: it tries the position whose gain, esti
 neighbors and the linearized loss, is highest after a bonus for distance from them. It then spends
 its remaining steps on the positions that have gained most, until each stalls.
 
-The content lies on one canvas of the image's size, so overlapping positions share their progress.
+The content lies on one tensor of the image's size, so overlapping positions share their progress.
 """
 
 from dataclasses import dataclass
@@ -30,11 +30,12 @@ PRIOR_WEIGHT, EXPLORATION_BONUS, STALL_BONUS = 0.1, 3.0, 0.5
 MOMENTUM = 0.6
 # Step k at a position moves 1 / (1 + k * side * STEP_DECAY) of the range, and at least MIN_STEP.
 STEP_DECAY, MIN_STEP = 0.05, 0.04
+STALL_DECAY = 8  # Each step without a gain adds this to k * side, so that values can settle midway.
 
 
 @dataclass
 class PatchState(TensorBatch):
-    canvas: Tensor  # [N, C, H, W], like the next.
+    content: Tensor  # [N, C, H, W], like the next.
     momentum: Tensor
     prior: Tensor  # [N, positions], like the next five: the linearized gain; negative if invalid.
     gain_sums: Tensor  # Of the trials nearby, weighted by their distance.
@@ -42,27 +43,29 @@ class PatchState(TensorBatch):
     gains: Tensor  # The best at each position.
     step_counts: Tensor
     stall_counts: Tensor  # The steps that did not raise the gain.
-    clean_loss: Tensor  # [N], like the rest.
+    initial_loss: Tensor  # [N], like the rest.
     total_gain: Tensor  # Of all trials. Its quotient with the next calibrates the prior.
     total_prior: Tensor
     position: Tensor
 
 
 class PatchAscent(Method):
-    """The first point is the origin. Given a start, it keeps the position of that."""
+    """Gains are relative to the first point: the origin, or a random start. Given `start`, it
+    keeps the position of that."""
 
     has_strong_first_step = True
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> PatchState:
         assert isinstance(threat_model, PatchThreatModel)
         count, (_, height, width) = len(state), threat_model.grid_shape
-        canvas = state.x.view(count, *threat_model.grid_shape).clone()
+        content = state.x.view(count, *threat_model.grid_shape).clone()
         side = threat_model.get_side(state.eps).clamp_min(1)
         top, left = threat_model.find_bounding_box(state.x - state.origin)[0]
         position = top.minimum(height - side) * width + left.minimum(width - side)
-        state.x.copy_(state.origin)
+        if state.samples.start is not None:
+            state.x.copy_(state.origin)
         maps, scalars = state.x.new_zeros(6, count, height * width), state.eps.new_zeros(3, count)
-        return PatchState(canvas, torch.zeros_like(canvas), *maps, *scalars, position)  # type: ignore[call-arg]
+        return PatchState(content, torch.zeros_like(content), *maps, *scalars, position)  # type: ignore[call-arg]
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         assert isinstance(threat_model, PatchThreatModel)
@@ -71,7 +74,7 @@ class PatchAscent(Method):
         assert evaluation.grad is not None
         self.track_(state, oracle, evaluation)
         threat_model.update_(state, evaluation.grad)
-        shape, side = own.canvas.shape, threat_model.get_side(state.eps)
+        shape, side = own.content.shape, threat_model.get_side(state.eps)
         low, high = (bound.view(shape[1:]) for bound in (threat_model.low, threat_model.high))
         origin, grad = (
             state.origin.view(shape),
@@ -83,15 +86,18 @@ class PatchAscent(Method):
         linear_gains = (grad.abs() * compute_slack(origin, grad, low, high)).sum(1)
         prior = threat_model.sum_squares(linear_gains, side).flatten(1)
         copy_where_(own.prior, prior.to(grad.dtype), is_first)
-        copy_where_(own.clean_loss, evaluation.loss, is_first)
+        copy_where_(own.initial_loss, evaluation.loss, is_first)
         copy_where_(own.momentum, grad, is_first)
 
         step_count = self._record_gain_(own, evaluation.loss, is_later, side, threat_model)
         window = threat_model.create_window(*threat_model.split_position(own.position), side)
         weight = (window & is_later.view(-1, 1, 1, 1)).to(grad.dtype)
         own.momentum.lerp_(grad, weight * (1 - MOMENTUM))
-        step_size = (1 / (1 + step_count * side * STEP_DECAY)).clamp_min(MIN_STEP)
-        own.canvas.addcmul_(
+        stall_count = own.stall_counts.gather(1, own.position[:, None])[:, 0]
+        step_size = (
+            1 / (1 + (step_count * side + STALL_DECAY * stall_count) * STEP_DECAY)
+        ).clamp_min(MIN_STEP)
+        own.content.addcmul_(
             own.momentum.sign() * (high - low), weight * step_size.view(-1, 1, 1, 1)
         )
 
@@ -100,10 +106,10 @@ class PatchAscent(Method):
             window = threat_model.create_window(*threat_model.split_position(own.position), side)
             is_new = state.is_moving & (own.step_counts.gather(1, own.position[:, None])[:, 0] == 0)
             vertex = origin + own.momentum.sign() * (2 * (high - low))
-            torch.where(window & is_new.view(-1, 1, 1, 1), vertex, own.canvas, out=own.canvas)
-        own.canvas.clamp_(low, high)
+            torch.where(window & is_new.view(-1, 1, 1, 1), vertex, own.content, out=own.content)
+        own.content.clamp_(low, high)
         window = window if state.mask is None else window & state.mask.view(shape)
-        copy_where_(state.x, own.canvas.where(window, origin).view_as(state.x), state.is_moving)
+        copy_where_(state.x, own.content.where(window, origin).view_as(state.x), state.is_moving)
 
     @staticmethod
     def _record_gain_(
@@ -115,7 +121,7 @@ class PatchAscent(Method):
     ) -> Tensor:
         """Returns the steps so far at each sample's position."""
         index, dtype, is_scored = own.position[:, None], own.gains.dtype, is_scored[:, None]
-        gain = (loss - own.clean_loss)[:, None].to(dtype).nan_to_num(0).clamp(0, 1e15) * is_scored
+        gain = (loss - own.initial_loss)[:, None].to(dtype).nan_to_num(0).clamp(0, 1e15) * is_scored
         best_gain = own.gains.gather(1, index)
         own.gains.scatter_(1, index, gain.maximum(best_gain))
         own.stall_counts.scatter_add_(1, index, (is_scored & (gain <= best_gain)).to(dtype))
@@ -146,9 +152,11 @@ class PatchAscent(Method):
         bonuses = 1 + STALL_BONUS / (1 + own.stall_counts / trial_steps[:, None])
         best = (own.gains * bonuses).masked_fill_(~is_tried, -1).argmax(1)
         fraction = EXPLORATION[0] + EXPLORATION[1] / trial_steps
-        explores = (state.iteration <= (self.steps * fraction).clamp_min(1)) & (estimate >= 0)
+        should_explore = (state.iteration <= (self.steps * fraction).clamp_min(1)) & (estimate >= 0)
         is_in_trial = (step_count > 0) & (step_count < trial_steps)
-        copy_where_(own.position, untried.where(explores, best), state.is_moving > is_in_trial)
+        copy_where_(
+            own.position, untried.where(should_explore, best), state.is_moving > is_in_trial
+        )
 
 
 def _count_trial_steps(side: Tensor) -> Tensor:

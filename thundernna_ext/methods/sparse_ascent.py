@@ -1,5 +1,6 @@
-"""Gradient ascent under L0. Each point is the vertex that maximizes a running average of the
-gradients: its `eps` values or pixels with the largest gains, moved to their bounds."""
+"""Gradient ascent under L0. Each point maximizes a running average of the
+gradients: its `eps` values or pixels with the largest gains, moved to their bounds or,
+in some steps of a random run, toward them."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -55,7 +56,7 @@ class SparseAscent(Method):
         assert isinstance(threat_model, L0ThreatModel)
         own: SparseState = state.method_state
         evaluation = oracle.evaluate(state)
-        self.record_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
+        self.record_point_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
         threat_model.update_(state, evaluation.grad)
         ascend_l0_(
             *(state.x, own.average, evaluation.grad, state.is_moving, get_step_keys(state)),
@@ -65,10 +66,10 @@ class SparseAscent(Method):
 
     def finish_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         evaluation = oracle.evaluate(state, with_gradient=False)
-        self.record_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
+        self.record_point_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
         threat_model.update_(state)
 
-    def record_(
+    def record_point_(
         self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation, is_feasible: Tensor
     ) -> None:
         self.track_(state, oracle, evaluation, is_feasible)
@@ -87,7 +88,7 @@ class CountDescent(SparseAscent):
     own_loss = "margin"
     uses_random_key = True
 
-    def record_(
+    def record_point_(
         self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation, is_feasible: Tensor
     ) -> None:
         own: SparseState = state.method_state

@@ -79,7 +79,7 @@ class RandomSearch(Method):
         if not options.objective_type.is_classifier:  # The loss matters beyond the first error.
             self.early_stop = options.early_stop
 
-    def query_(self, state: BatchState, oracle: LossOracle, accepted_loss: Tensor) -> Tensor:
+    def make_query_(self, state: BatchState, oracle: LossOracle, accepted_loss: Tensor) -> Tensor:
         """Scores and records `state.x`, and returns its loss. In an untargeted attack on a
         classifier, the margin replaces the default loss."""
         evaluation = oracle.evaluate(state, with_gradient=False)
@@ -125,7 +125,7 @@ class Square(RandomSearch):
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         own: SquareState = state.method_state
-        loss = self.query_(state, oracle, own.accepted_loss)
+        loss = self.make_query_(state, oracle, own.accepted_loss)
         shape = get_image_shape(state.x.shape[1:])
         square_step_(
             *(state.x, own.x_accepted, own.accepted_loss, own.windows, loss),

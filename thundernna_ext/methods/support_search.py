@@ -14,7 +14,7 @@ from ..core.threat_models import ThreatModel
 from ..core.threat_models.l0 import L0ThreatModel
 from ..core.threat_models.patch import PatchThreatModel
 from ..ops.broadcast import copy_where_
-from ..ops.l0 import search_l0_
+from ..ops.l0 import INTERIOR_FRACTION, search_l0_
 from ..ops.random import random_uniform
 from .base import get_step_keys
 from .square import RandomSearch
@@ -41,13 +41,15 @@ class PatchSearchState(TensorBatch):
     proposal: PatchProposal  # Of `state.x`.
     accepted: PatchProposal
     accepted_loss: Tensor
+    first_corner: Tensor  # [N, 2], like the next: the range of positions within the mask.
+    last_corner: Tensor
 
 
 class _SupportSearch(RandomSearch):
-    def accept_(self, state: BatchState, oracle: LossOracle) -> tuple[Tensor, Tensor]:
+    def score_proposal_(self, state: BatchState, oracle: LossOracle) -> tuple[Tensor, Tensor]:
         """Makes a query. Returns whether it is the best so far, and the fraction of steps done."""
         accepted_loss = state.method_state.accepted_loss
-        loss = self.query_(state, oracle, accepted_loss)
+        loss = self.make_query_(state, oracle, accepted_loss)
         is_accepted = state.is_moving & (loss > accepted_loss)
         copy_where_(accepted_loss, loss, is_accepted)
         return is_accepted, state.iteration.double() / self.steps
@@ -59,7 +61,7 @@ class SparseSearch(_SupportSearch):
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         assert isinstance(threat_model, L0ThreatModel)
-        is_accepted, progress = self.accept_(state, oracle)
+        is_accepted, progress = self.score_proposal_(state, oracle)
         search_l0_(
             *(state.x, state.method_state.accepted, is_accepted, state.is_moving),
             *(get_step_keys(state), SPARSE_FRACTION / (1 + SHRINK_RATE * progress.sqrt())),
@@ -69,30 +71,36 @@ class SparseSearch(_SupportSearch):
 
 
 class PatchSearch(_SupportSearch):
-    """A query moves the patch, or paints a square of it in one color."""
+    """A query moves the patch, or sets a square of it to one color."""
 
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> PatchSearchState:
         assert isinstance(threat_model, PatchThreatModel)
         low, high = threat_model.low, threat_model.high
-        side, sizes = threat_model.get_side(state.eps), threat_model.grid_shape[1:]
-        starts = threat_model.find_bounding_box(state.x - state.origin)[0]
-        top, left = (each.minimum(size - side) for each, size in zip(starts, sizes, strict=True))
+        side = threat_model.get_side(state.eps)[:, None]
+        region = torch.ones_like(state.x) if state.mask is None else state.mask
+        first, size = (torch.stack(each, 1) for each in threat_model.find_bounding_box(region))
+        last = (first + size - side).clamp_min(0)
+        first = first.minimum(last)
+        corner = torch.stack(threat_model.find_bounding_box(state.x - state.origin)[0], 1)
+        top, left = corner.clamp(first, last).T.contiguous()
         fractions = ((state.x.flatten(1) - low) / (high - low)).nan_to_num_(0, 0, 0)
-        proposal = PatchProposal(_shift(fractions, -top, -left, threat_model), top, left)
+        proposal = PatchProposal(_shift_content(fractions, -top, -left, threat_model), top, left)
         accepted = PatchProposal._make(map(Tensor.clone, proposal))
-        return PatchSearchState(proposal, accepted, torch.full_like(state.eps, -torch.inf))
+        return PatchSearchState(
+            proposal, accepted, torch.full_like(state.eps, -torch.inf), first, last
+        )
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         assert isinstance(threat_model, PatchThreatModel)
         own: PatchSearchState = state.method_state
-        is_accepted, progress = self.accept_(state, oracle)
+        is_accepted, progress = self.score_proposal_(state, oracle)
         for accepted, latest in zip(own.accepted, own.proposal, strict=True):
             copy_where_(accepted, latest, is_accepted)
         proposal = self._draw_proposal(state, threat_model, progress)
         for latest, drawn in zip(own.proposal, proposal, strict=True):
             copy_where_(latest, drawn, state.is_moving)
         (content, top, left), low, high = proposal, threat_model.low, threat_model.high
-        values = low.lerp(high, _shift(content, top, left, threat_model).flatten(1))
+        values = low.lerp(high, _shift_content(content, top, left, threat_model).flatten(1))
         window = threat_model.create_window(top, left, threat_model.get_side(state.eps))
         window = window.expand_as(content).reshape(state.x.shape)
         window = window if state.mask is None else window & state.mask
@@ -105,28 +113,26 @@ class PatchSearch(_SupportSearch):
     ) -> PatchProposal:
         own: PatchSearchState = state.method_state
         (content, *corner), side = own.accepted, threat_model.get_side(state.eps)
-        channel_count, *sizes = threat_model.grid_shape
-        uniform = random_uniform(get_step_keys(state), 2 + channel_count).to(content.dtype)
+        uniform = random_uniform(get_step_keys(state), 3 + content.shape[1]).to(content.dtype)
         should_move = state.iteration % MOVE_PERIOD == 0
 
         area = PATCH_FRACTION / (1 + SHRINK_RATE * progress.sqrt()) ** 2
         size = (side * area.sqrt()).round().long().clamp_min(1)
         offsets = (uniform[:, :2].abs().T * (side - size + 1)).long().minimum(side - size)
         window = threat_model.create_window(offsets[0], offsets[1], size * ~should_move)
-        color = (uniform[:, 2:, None, None] > 0).to(content.dtype)
-        content = color.where(window, content)
+        is_interior = uniform[:, 2:3].abs() < INTERIOR_FRACTION
+        color = uniform[:, 3:].abs().where(is_interior, uniform[:, 3:] > 0)
+        content = color[:, :, None, None].where(window, content)
 
-        reach = 0.75 * (1 - progress) * should_move
-        top, left = (
-            (start + (step * (reach * size + should_move)).round().long())
-            .clamp_min(0)
-            .minimum(size - side)
-            for start, step, size in zip(corner, uniform.T, sizes, strict=False)
-        )
-        return PatchProposal(content, top, left)
+        span = 0.75 * (1 - progress[:, None]) * (own.last_corner - own.first_corner) + 1
+        moves = (uniform[:, :2] * span).round().long() * should_move[:, None]
+        moved = (torch.stack(corner, 1) + moves).clamp(own.first_corner, own.last_corner)
+        return PatchProposal(content, *moved.unbind(1))
 
 
-def _shift(values: Tensor, down: Tensor, right: Tensor, threat_model: PatchThreatModel) -> Tensor:
+def _shift_content(
+    values: Tensor, down: Tensor, right: Tensor, threat_model: PatchThreatModel
+) -> Tensor:
     """`values` as [N, C, H, W], moved by these offsets. The edge repeats."""
     values = values.view(len(values), *threat_model.grid_shape)
     for dim, index in enumerate(threat_model.compute_offsets(down, right), 2):

@@ -1,6 +1,13 @@
-"""The projection under L0, and the two steps that end in it. The kernels select the positions by
-bisection, without sorting. Only rows with `is_moving` [N] are written, and `keys` [N] select each
-row's random numbers."""
+"""The projection under L0, a gradient step and a query. Each proposes a new value and a gain for
+every element, and keeps the `eps` positions with the largest gains, of equal ones the first. The
+kernels select them by bisection, without sorting.
+
+    x, origin       contiguous [N, ...], float32 or float64, viewed as [N, channel_count, positions]
+    eps             float64 [N], rounded down
+    low, high       flat, one bound for each element of a sample
+    is_moving       [N] bool; other rows are not written
+    keys            [N] int64: they select each row's random numbers
+"""
 
 import torch
 from torch import Tensor
@@ -12,37 +19,20 @@ from .random import random_uniform
 MOMENTUM = 0.85
 # Each element of a gradient is scaled at random by up to this fraction, or else the points cycle.
 GRADIENT_NOISE = 0.35
-# In multiples of the range of values: a step that reaches the bounds, and one that also outweighs
-# every random move.
-SATURATING_SCALE, KEPT_SCALE = 1e4, 1e9
-MIN_UNIFORM = 1e-6
+# Of the random steps, those that stop short of the bounds, for losses that are not monotonic.
+INTERIOR_FRACTION = 0.125
+KEPT_GAIN, MIN_UNIFORM = 1e12, 1e-6  # The first exceeds the gain of any random move.
 
 
-def compute_gains(x: Tensor, origin: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def compute_projection_gains(
+    x: Tensor, origin: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
     """`x` clamped, and the squared distance to `x` that each element saves by moving there from
     `origin`. An element that saves nothing, as NaN does, has its origin and a gain of 0."""
-    clamped = x.clamp(low, high)
-    move = clamped - origin
+    values = x.clamp(low, high)
+    move = values - origin
     gains = move * (2 * (x - origin) - move)
-    return clamped.where(gains > 0, origin), gains.where(gains > 0, 0)
-
-
-def project_l0_eagerly_(
-    x: Tensor, origin: Tensor, eps: Tensor, low: Tensor, high: Tensor, channel_count: int
-) -> None:
-    """Keeps the `eps` positions with the largest gains, and of equal ones the first.
-
-    Args:
-        x, origin: contiguous [N, ...], float32 or float64, viewed as [N, channel_count, positions].
-        eps: float64 [N], rounded down.
-        low, high: flat bounds with one entry for each feature, in the dtype of `x`.
-    """
-    shape = len(x), channel_count, len(low) // channel_count
-    x, origin = x.view(shape), origin.view(shape)
-    clamped, gains = compute_gains(x, origin, low.view(shape[1:]), high.view(shape[1:]))
-    totals = sum(gains.unbind(1), gains.new_zeros(())).clamp_max(torch.finfo(x.dtype).max)
-    ranks = totals.argsort(dim=1, descending=True, stable=True).argsort(1)
-    x.copy_(clamped.where((ranks + 1 <= eps[:, None])[:, None], origin))
+    return values.where(gains > 0, origin), gains.where(gains > 0, 0)
 
 
 def perturb_gradient(grad: Tensor, keys: Tensor | None) -> Tensor:
@@ -55,12 +45,43 @@ def perturb_gradient(grad: Tensor, keys: Tensor | None) -> Tensor:
     return rows.view_as(grad)
 
 
-def draw_moves(keys: Tensor, low: Tensor, high: Tensor, mask: Tensor | None) -> Tensor:
-    """[N, D] moves beyond random bounds. Their lengths have a heavy tail, so that a projection can
-    select any of them."""
+def draw_heavy_tailed(keys: Tensor, low: Tensor, mask: Tensor | None) -> Tensor:
+    """[N, D] numbers of either sign, and zero outside `mask`. Any of them can be the largest,
+    whatever factor a gain adds."""
     uniform = random_uniform(keys, len(low)).to(low.dtype)
-    moves = (high - low) / uniform.abs().clamp_min(MIN_UNIFORM).copysign(uniform)
-    return moves if mask is None else moves * mask.flatten(1)
+    numbers = 1 / uniform.abs().clamp_min(MIN_UNIFORM).copysign(uniform)
+    return numbers if mask is None else numbers * mask.flatten(1)
+
+
+def _apply_top_changes(
+    values: Tensor, gains: Tensor, origin: Tensor, eps: Tensor, channel_count: int
+) -> Tensor:
+    """`values` and `gains` are [N, D]. An element without a positive gain keeps its origin."""
+    shape = len(origin), channel_count, origin.shape[1:].numel() // channel_count
+    gains = gains.where(gains > 0, 0).view(shape)
+    totals = sum(gains.unbind(1), gains.new_zeros(())).clamp_max(torch.finfo(gains.dtype).max)
+    ranks = totals.argsort(dim=1, descending=True, stable=True).argsort(1)
+    is_changed = (ranks + 1 <= eps[:, None])[:, None] & (gains > 0)
+    return values.view_as(origin).where(is_changed.view_as(origin), origin)
+
+
+def _move_toward_bounds(
+    center: Tensor, direction: Tensor, keys: Tensor | None, low: Tensor, high: Tensor
+) -> Tensor:
+    bound = high.where(direction > 0, low)
+    if keys is None:
+        return bound
+    uniform = random_uniform(keys + (len(low) << 32), 1).to(low.dtype)  # After the elements' own.
+    reach = (uniform.abs() / INTERIOR_FRACTION).clamp_max(1)
+    return (bound + (1 - reach) * (center - bound)).clamp(low, high)
+
+
+def project_l0_eagerly_(
+    x: Tensor, origin: Tensor, eps: Tensor, low: Tensor, high: Tensor, channel_count: int
+) -> None:
+    """The Euclidean projection."""
+    values, gains = compute_projection_gains(x.flatten(1), origin.flatten(1), low, high)
+    x.copy_(_apply_top_changes(values, gains, origin, eps, channel_count))
 
 
 def ascend_l0_eagerly_(
@@ -75,12 +96,13 @@ def ascend_l0_eagerly_(
     high: Tensor,
     channel_count: int,
 ) -> None:
-    """Adds `grad` to its running `average`, and moves `x` to the vertex that maximizes that."""
-    value = perturb_gradient(grad, keys)
-    copy_where_(average, MOMENTUM * average + (1 - MOMENTUM) * value, is_moving)
-    target = origin + average * ((high - low).max() * SATURATING_SCALE)
-    project_l0_eagerly_(target, origin, eps, low, high, channel_count)
-    copy_where_(x, target, is_moving)
+    """Adds `grad` to its running `average`, and moves `x` to the point that maximizes that."""
+    noisy = perturb_gradient(grad, keys)
+    copy_where_(average, MOMENTUM * average + (1 - MOMENTUM) * noisy, is_moving)
+    slopes, center = average.flatten(1), origin.flatten(1)
+    values = _move_toward_bounds(center, slopes, keys, low, high)
+    point = _apply_top_changes(values, slopes * (values - center), origin, eps, channel_count)
+    copy_where_(x, point, is_moving)
 
 
 def search_l0_eagerly_(
@@ -100,16 +122,17 @@ def search_l0_eagerly_(
     """Copies `x` to `accepted` where `is_accepted`, and writes the next proposal. That restores
     about `fractions` [N] of the changed positions, at least one, and moves others at random."""
     copy_where_(accepted, x, is_accepted & is_moving)
-    shape = len(x), channel_count, len(low) // channel_count
-    delta = (accepted - origin).view(shape)
-    # A restored position has the shortest of the random moves, so another one replaces it.
-    priorities = random_uniform(keys, shape[2]).abs().to(x.dtype) * (delta != 0).any(1)
+    size, center = len(low) // channel_count, origin.flatten(1)
+    is_changed = (accepted != origin).view(len(x), channel_count, size).any(1)
+    # A restored position has the smallest of the random weights, so another one replaces it.
+    priorities = random_uniform(keys, size).abs().to(x.dtype) * is_changed
     limit = priorities.amax(1).minimum((1 - fractions).to(x.dtype))
-    is_kept = (priorities > 0) & (priorities < limit[:, None])
-    kept = delta.sign() * ((high - low).view(shape[1:]) * KEPT_SCALE)
-    moves = kept.where(is_kept[:, None], draw_moves(keys, low, high, mask).view(shape))
-    project_l0_eagerly_(target := origin + moves.view_as(x), origin, eps, low, high, channel_count)
-    copy_where_(x, target, is_moving)
+    is_kept = ((priorities > 0) & (priorities < limit[:, None])).repeat(1, channel_count)
+    weights = (draw_heavy_tailed(keys, low, mask) / (high - low)).where(high > low, 0)
+    values = _move_toward_bounds(center, weights, keys, low, high)
+    gains = (weights * (values - center)).masked_fill(is_kept, KEPT_GAIN)
+    values = accepted.flatten(1).where(is_kept, values)
+    copy_where_(x, _apply_top_changes(values, gains, origin, eps, channel_count), is_moving)
 
 
 project_l0_ = register_operator("project_l0_", eager_kernel=project_l0_eagerly_)

@@ -1,14 +1,15 @@
-// The projection under L0, and the two steps that end in it. ops/l0.py documents the arguments and
+// The projection under L0, a gradient step and a query. ops/l0.py documents the arguments and
 // the constants.
+#include "common/box.h"
 #include "common/random.h"
 #include "common/workspace.h"
-#include "ops/l0/projection.h"
+#include "ops/l0/selection.h"
 
 namespace thundernna::l0 {
 namespace {
 
-constexpr double kMomentum = 0.85, kGradientNoise = 0.35, kSaturatingScale = 1e4;
-constexpr double kKeptScale = 1e9, kMinUniform = 1e-6;
+constexpr double kMomentum = 0.85, kGradientNoise = 0.35, kInteriorFraction = 0.125;
+constexpr double kKeptGain = 1e12, kMinUniform = 1e-6;
 
 template <typename R>
 struct Rows {
@@ -20,19 +21,35 @@ struct Rows {
   Workspace<R> workspace;
 
   // The workspace of a row starts with its gains.
-  template <typename GetTarget>
-  KERNEL_INLINE void project(Group& group, int64_t row, const GetTarget get_target) const {
+  template <typename GetChange>
+  KERNEL_INLINE void apply_changes(Group& group, int64_t row, const GetChange get_change) const {
     const int64_t base = row * box.row_size;
-    project_row(group, x + base, origin + base, box, size, eps[row], workspace.get_row(row),
-                get_target);
+    apply_top_changes(group, x + base, origin + base, box.row_size, size, eps[row],
+                      workspace.get_row(row), get_change);
+  }
+
+  // The fraction of the distance to a bound that this step moves.
+  KERNEL_INLINE R draw_reach(const UniformStream& stream) const {
+    return clamp(std::fabs(stream.draw(box.row_size)) / R(kInteriorFraction), R(0), R(1));
   }
 };
 
 template <typename R>
+KERNEL_INLINE R move_toward_bound(R center, R direction, R reach, R low, R high) {
+  const R bound = direction > 0 ? high : low;
+  return clamp(bound + (1 - reach) * (center - bound), low, high);
+}
+
+template <typename R>
 struct ProjectKernel : Rows<R> {
   KERNEL_INLINE void operator()(Group& group, int64_t row) const {
-    const R* x = this->x + row * this->box.row_size;
-    this->project(group, row, [=](int64_t element, int64_t) { return x[element]; });
+    const Box<R> box = this->box;
+    const R *x = this->x + row * box.row_size, *origin = this->origin + row * box.row_size;
+    this->apply_changes(group, row, [=](int64_t element, int64_t) {
+      const R value = clamp(x[element], box.low[element], box.high[element]);
+      const R move = value - origin[element];
+      return Change<R>{value, move * (2 * (x[element] - origin[element]) - move)};
+    });
   }
 };
 
@@ -52,14 +69,15 @@ struct AscendKernel : Rows<R> {
     const auto get_grad = [=](int64_t i) { return replace_nonfinite<L>(grad[i]); };
     const R max_grad =
         group.max<R>(0, box.row_size, 0, [=](int64_t i) { return L::abs(get_grad(i)); });
-    const R width =
-        group.max<R>(0, box.row_size, 0, [=](int64_t i) { return box.high[i] - box.low[i]; });
     const R peak = max_grad > 0 ? max_grad : 1, noise = keys ? kGradientNoise : 0;
     const UniformStream stream(keys ? keys[row] : 0);
-    this->project(group, row, [=](int64_t element, int64_t) {
-      const R value = get_grad(element) / peak * (1 + noise * stream.draw(element));
-      average[element] = R(kMomentum) * average[element] + R(1 - kMomentum) * value;
-      return origin[element] + average[element] * (width * R(kSaturatingScale));
+    const R reach = keys ? this->draw_reach(stream) : 1;
+    this->apply_changes(group, row, [=](int64_t element, int64_t) {
+      const R noisy = get_grad(element) / peak * (1 + noise * stream.draw(element));
+      const R slope = average[element] = R(kMomentum) * average[element] + R(1 - kMomentum) * noisy;
+      const R center = origin[element];
+      const R value = move_toward_bound(center, slope, reach, box.low[element], box.high[element]);
+      return Change<R>{value, slope * (value - center)};
     });
   }
 };
@@ -78,7 +96,7 @@ struct SearchKernel : Rows<R> {
     const int64_t size = this->size, base = row * box.row_size;
     const R *x = this->x + base, *origin = this->origin + base;
     R *accepted = accepted_points + base, *priorities = this->workspace.get_row(row) + size;
-    R* moves = priorities + size;
+    R* weights = priorities + size;
     const R* source = is_accepted[row] ? x : accepted;
     const UniformStream stream(keys[row]);
 
@@ -90,19 +108,20 @@ struct SearchKernel : Rows<R> {
       });
     }
     group.for_each(0, box.row_size, [=](int64_t i) {
-      const R uniform = stream.draw(i);
-      const R divisor = L::copy_sign(clamp(L::abs(uniform), R(kMinUniform), R(1)), uniform);
-      moves[i] = (box.high[i] - box.low[i]) / divisor;
+      const R uniform = stream.draw(i), width = box.high[i] - box.low[i];
+      const R divisor = L::copy_sign(clamp(L::abs(uniform), R(kMinUniform), R(1)), uniform) * width;
+      weights[i] = width > 0 ? 1 / divisor : R(0);
     });
-    box.apply_mask(group, row, moves);
+    box.apply_mask(group, row, weights);
     // This reduction also orders those writes before the reads by other threads.
     const R max_priority = group.max<R>(0, size, 0, [=](int64_t i) { return priorities[i]; });
     const R limit = clamp(R(1 - fractions[row]), R(0), max_priority);
-    this->project(group, row, [=](int64_t element, int64_t i) {
-      const R center = origin[element], delta = accepted[element] - center, move = moves[element];
-      const R distance = (box.high[element] - box.low[element]) * R(kKeptScale);
-      const R kept = delta != 0 ? L::copy_sign(distance, delta) : R(0);
-      return center + ((priorities[i] > 0) & (priorities[i] < limit) ? kept : move);
+    const R reach = this->draw_reach(stream);
+    this->apply_changes(group, row, [=](int64_t element, int64_t i) {
+      const R center = origin[element], weight = weights[element], kept = accepted[element];
+      const R value = move_toward_bound(center, weight, reach, box.low[element], box.high[element]);
+      const bool is_kept = (priorities[i] > 0) & (priorities[i] < limit);
+      return Change<R>{is_kept ? kept : value, is_kept ? R(kKeptGain) : weight * (value - center)};
     });
   }
 };

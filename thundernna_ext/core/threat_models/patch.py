@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops.l0 import compute_gains
+from ...ops.l0 import compute_projection_gains
 from .support import SupportThreatModel
 
 
@@ -16,7 +16,7 @@ class PatchThreatModel(SupportThreatModel):
     for each."""
 
     name, title = "patch", "Patch"
-    budget_description = "the side, in pixels, of one square that may hold anything"
+    budget_description = "the side, in pixels, of one square with arbitrary values"
     smoke_test_eps = 6
     step_multiple = 3
 
@@ -57,7 +57,9 @@ class PatchThreatModel(SupportThreatModel):
 
     def project_(self, x: Tensor, origin: Tensor, eps: Tensor) -> Tensor:
         shape, side = (len(x), *self.grid_shape), self.get_side(eps)
-        clamped, gains = compute_gains(x.flatten(1), origin.flatten(1), self.low, self.high)
+        clamped, gains = compute_projection_gains(
+            x.flatten(1), origin.flatten(1), self.low, self.high
+        )
         position = self.sum_squares(gains.view(shape).sum(1), side).flatten(1).argmax(1)
         window = self.create_window(*self.split_position(position), side)
         return x.copy_(clamped.view(shape).where(window, origin.view(shape)).view_as(x))
@@ -82,10 +84,10 @@ class PatchThreatModel(SupportThreatModel):
     def sum_squares(self, values: Tensor, side: Tensor) -> Tensor:
         """The float64 sum of `values` [N, H, W] over the square at each position, or -1 where it
         does not fit."""
-        values, fits = values.double(), torch.ones_like(side, dtype=torch.bool)[:, None, None]
+        values, is_inside = values.double(), torch.ones_like(side, dtype=torch.bool)[:, None, None]
         for dim, ends in enumerate(self.compute_offsets(-side, -side), 1):
             size = values.shape[dim]
             sums = functional.pad(values.cumsum(dim), (1, 0) if dim == 2 else (0, 0, 1, 0))
             values = sums.gather(dim, ends.clamp_max(size).expand_as(values))
-            values, fits = values - sums.narrow(dim, 0, size), fits & (ends <= size)
-        return values.where(fits, -1)
+            values, is_inside = values - sums.narrow(dim, 0, size), is_inside & (ends <= size)
+        return values.where(is_inside, -1)

@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from ...ops.l0 import draw_moves
+from ...ops.l0 import draw_heavy_tailed
 from ...ops.square import MAX_CHANNELS
 from .base import ThreatModel
 
-_MAX_WIDTH = 1e12  # The projection squares multiples of the range in float32.
+_MAX_WIDTH = 1e12  # `project_` squares multiples of the range in float32.
 
 
 class SupportThreatModel(ThreatModel):
@@ -45,7 +45,9 @@ class SupportThreatModel(ThreatModel):
             )
 
     def sample_direction(self, origin: Tensor, mask: Tensor | None, random_key: Tensor) -> Tensor:
-        return draw_moves(random_key, self.low, self.high, mask).view_as(origin)
+        """Moves beyond random bounds."""
+        moves = draw_heavy_tailed(random_key, self.low, mask) * (self.high - self.low)
+        return moves.view_as(origin)
 
     def sample_start(self, origin: Tensor, eps: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
         return self.project_(self.sample_direction(origin, mask, key).add_(origin), origin, eps)

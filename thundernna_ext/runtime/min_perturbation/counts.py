@@ -106,14 +106,19 @@ class CountSearch:
         outcome.attack_index[index] = self.context.get_attack_index(name)
 
     def _test_gradients(self, index: Tensor) -> Tensor:
-        distance = self.distance[index].minimum(self.samples.eps[index] + 1)
+        """A sample that its gradient has not fooled is never trusted."""
+        distance = self.distance[index]
         remaining = torch.zeros_like(distance)
         for stage, (query_count, fraction, min_distance, limit) in enumerate(_QUERY_STAGES):
             samples = self._select_improvable(index)
             samples.eps = samples.eps.minimum((fraction * self.distance[index]).floor())
             state = SuiteState(self.context, samples)
             state.stage_count = self.run_count + stage
-            run = run_square(state, (remaining < limit) & (distance >= min_distance), query_count)
+            run = run_square(
+                state,
+                (remaining < limit) & (distance >= min_distance) & distance.isfinite(),
+                query_count,
+            )
             remaining = run.margin / state.outcome.initial_margin
             self._take_successes_(index, state.outcome, "square")
         return distance.isfinite() & (self.distance[index] > distance - _MIN_SAVING)

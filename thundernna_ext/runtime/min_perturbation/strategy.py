@@ -35,7 +35,7 @@ _MIN_ALIGNMENT = 0.25
 _SHRINK_FACTOR = 0.97  # An untrusted distance stands once the cascade fails at this multiple of it.
 _MAX_CASCADE_COUNT = 24
 _CASCADE_NOTE = (
-    "Gradients were a poor guide for some samples, so the cascade bounded their distances."
+    "Gradients were unreliable for some samples, so the cascade bounded their distances."
 )
 _LINE_SEARCH_VERDICT_COUNT = 4  # What a descent leaves of `max_queries`.
 
@@ -155,7 +155,10 @@ class _Search:
         if not len(index):
             return
         context, outcome, cascade = self.context, self.outcome, STRATEGIES["cascade"]
-        if not isinstance(context.codec.threat_model, PatchThreatModel):
+        # A discrete search also comes here for every patch, and for samples beyond `max_eps`.
+        threat_model, limit = context.codec.threat_model, self.samples.eps[index]
+        is_routine = threat_model.is_discrete and (self.distance[index] > limit).all()
+        if not (is_routine or isinstance(threat_model, PatchThreatModel)):
             context.notes[_CASCADE_NOTE] = None
         options = cascade.resolve_options(replace(context.options, method="cascade", steps=None))
         factor = torch.full_like(self.distance[index], _SHRINK_FACTOR)

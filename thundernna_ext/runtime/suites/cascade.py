@@ -20,8 +20,8 @@ _FIRST_QUERY_COUNT = 100
 # The first run's gain is noisy. Samples under _RETEST_RATIO get a second run with twice the
 # queries, for which _RETEST_GAIN replaces _MISLEADING_GAIN.
 _RETEST_RATIO, _RETEST_GAIN = 0.5, 0.55
-# Among a few values, queries get far on any model. So under a discrete norm the first of the later
-# runs must confirm an unreliable gradient, by this fraction of its gain.
+# Among a few values, queries gain much on any model. So under a discrete norm the first of the
+# later runs must confirm an unreliable gradient, by this fraction of its gain.
 _CONFIRMING_GAIN = 0.85
 # Later black-box runs: the query count, whether it continues from the sample's best point, and the
 # ratio under which a sample with an unreliable gradient is eligible.

@@ -1,8 +1,7 @@
-// The Euclidean projection on the inputs within a box that differ from the origin at no more than
-// eps positions. A sample is viewed as [channel_count, positions].
+// The top-k selection that every L0 operator ends in. A sample is viewed as [channels, positions].
 #pragma once
 
-#include "common/box.h"
+#include "common/element.h"
 #include "common/weighted_select.h"
 
 namespace thundernna::l0 {
@@ -23,20 +22,24 @@ KERNEL_INLINE int64_t find_tie_end(Group& group, const R* gains, int64_t size, R
   return low;
 }
 
-// Writes the projection of the point whose element e, at position i, is get_target(e, i). `gains`
-// is a workspace with one element for each position.
-template <typename R, typename GetTarget>
-KERNEL_INLINE void project_row(Group& group, R* x, const R* origin, const Box<R> box, int64_t size,
-                               double eps, R* gains, const GetTarget get_target) {
-  // A position's gain is the squared distance to the target that moving it saves.
+// A new value for one element. One without a positive gain is ignored.
+template <typename R>
+struct Change {
+  R value, gain;
+};
+
+// Applies get_change(element, position) at the `eps` positions with the largest sums of gains, and
+// writes the origin elsewhere. `gains` is a workspace with one element for each position.
+template <typename R, typename GetChange>
+KERNEL_INLINE void apply_top_changes(Group& group, R* x, const R* origin, int64_t row_size,
+                                     int64_t size, double eps, R* gains,
+                                     const GetChange get_change) {
   group.for_each(0, size, [=](int64_t i) { gains[i] = 0; });
-  for (int64_t first = 0; first < box.row_size; first += size) {
+  for (int64_t first = 0; first < row_size; first += size) {
     group.for_each(0, size, [=](int64_t i) {
-      const int64_t element = first + i;
-      const R target = get_target(element, i), center = origin[element];
-      const R clamped = clamp(target, box.low[element], box.high[element]), move = clamped - center;
-      const R gain = move * (2 * (target - center) - move);
-      x[element] = gain > 0 ? clamped : center;
+      const auto [value, gain] = get_change(first + i, i);
+      const R center = origin[first + i];
+      x[first + i] = gain > 0 ? value : center;
       gains[i] = clamp(gains[i] + (gain > 0 ? gain : R(0)), R(0), R(Format<R>::kMax));
     });
   }
@@ -47,7 +50,7 @@ KERNEL_INLINE void project_row(Group& group, R* x, const R* origin, const Box<R>
   const R threshold = selection.threshold;
   const int32_t tie_end =
       selection.tie_fraction > 0 ? find_tie_end(group, gains, size, threshold, count) : 0;
-  for (int64_t first = 0; first < box.row_size; first += size) {
+  for (int64_t first = 0; first < row_size; first += size) {
     group.for_each(0, size, [=](int64_t i) {
       const R moved = x[first + i], center = origin[first + i];
       const bool is_tied = (gains[i] == threshold) & (int32_t(i) < tie_end);
