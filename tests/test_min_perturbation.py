@@ -201,7 +201,7 @@ def test_empty_batch_gives_an_empty_result():
         ({"eps": 0.1}, "pass max_eps instead"),
         ({"method": "pgd"}, "does not take method='pgd'"),
         ({"loss": "margin"}, "does not take loss="),
-        ({"norm": "l0"}, "norm"),
+        ({"norm": "l3"}, "norm"),
         ({"max_eps": 8}, "did you mean 8/255"),
         ({"max_eps": -1}, "max_eps"),
     ],

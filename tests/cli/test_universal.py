@@ -104,7 +104,7 @@ def test_an_unreadable_image_is_skipped(run_universal, image_directory):
 
 def test_an_archive_of_gray_images_gives_a_gray_patch(run_universal, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (10, 8, 8), dtype=np.uint8)
-    np.savez(tmp_path / "data.npz", images=pixels)
+    np.savez_compressed(tmp_path / "data.npz", images=pixels)
     run = run_universal(
         *PATCH, "--model", get_model_spec("create_gray"), images=tmp_path / "data.npz"
     )

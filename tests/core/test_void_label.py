@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from thundernna_ext import adversarial_loss, attack, evaluate
-from thundernna_ext.evaluation import api
 
 OPTIONS = {"task": "segmentation", "method": "pgd", "steps": 2}
 
@@ -25,7 +24,9 @@ def create_problem(class_count):
 @pytest.fixture(params=[1, 6], ids=["single", "whole"])
 def run_evaluation(request, monkeypatch):
     """Evaluates in batches that are not pooled."""
-    monkeypatch.setattr(api, "pool_batches", lambda batches, *_, **__: batches)
+    monkeypatch.setattr(
+        "thundernna_ext.evaluation.run.pool_batches", lambda batches, *_, **__: batches
+    )
 
     def run(model, images, masks, **options):
         loader = list(zip(images.split(request.param), masks.split(request.param), strict=True))

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from tests import assets, toys
 from thundernna_ext import UniversalPerturbation
@@ -146,6 +147,19 @@ def test_a_png_is_a_plain_image_of_the_patch(tmp_path):
     assert torch.equal(torch.from_numpy(pixels).permute(2, 0, 1) / 255, patch.values)
     Image.fromarray(pixels).save(tmp_path / "edited.png")
     assert torch.equal(UniversalPerturbation.load(tmp_path / "edited.png").values, patch.values)
+
+
+def test_a_png_from_an_image_editor_loads(tmp_path):
+    patch = create_perturbation("patch", 5)
+    patch.save(tmp_path / "patch.png")
+    with Image.open(tmp_path / "patch.png") as image:
+        metadata = PngInfo()
+        for key, text in image.text.items():
+            metadata.add_text(key, text)
+        edited = image.convert("RGBA").resize((10, 10), Image.Resampling.NEAREST)
+    edited.save(tmp_path / "edited.png", pnginfo=metadata)
+    loaded = UniversalPerturbation.load(tmp_path / "edited.png")
+    assert loaded.eps == 10 and torch.equal(loaded.values[:, ::2, ::2], patch.values)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests import assets, toys
 from thundernna_ext import fit_universal
 from thundernna_ext.evaluation import batches
 from thundernna_ext.universal.fitting import Fitter
+from thundernna_ext.universal.schedule import Schedule
 
 SAMPLE_COUNT = 22
 IMAGES = torch.rand(SAMPLE_COUNT, 6, generator=torch.Generator().manual_seed(0))
@@ -74,6 +75,35 @@ def test_the_default_epochs_reach_the_default_gradient_count(fitted_rows, monkey
     monkeypatch.setattr("thundernna_ext.universal.schedule.DEFAULT_GRADIENT_COUNT", 50)
     fit_linear(LOADERS[name])
     assert len(fitted_rows) == 3 * SAMPLE_COUNT
+
+
+class AugmentedImages(TensorDataset):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image * torch.rand(6), label
+
+
+@pytest.mark.parametrize("worker_count", [0, 1])
+def test_the_seed_decides_the_random_augmentation_too(worker_count):
+    dataset, results = AugmentedImages(IMAGES, LABELS), []
+    loader = DataLoader(
+        dataset,
+        4,
+        num_workers=worker_count,
+        multiprocessing_context=("fork" if worker_count else None),
+    )
+    for global_seed in (1, 2):
+        torch.manual_seed(global_seed)
+        results.append(fit_linear(loader, norm="l2", epochs=2).values)
+    assert torch.equal(*results)
+
+
+def test_a_stream_uses_few_minibatch_sizes():
+    """oneDNN keeps memory for each batch shape."""
+    schedule, sizes = Schedule(1), set()
+    for schedule.stepped_count in range(0, 200_000, 50):
+        sizes.add(schedule.minibatch_size)
+    assert sorted(sizes) == [4, 8, 16, 32, 65, 131, 256]
 
 
 def test_a_generator_gets_one_epoch(fitted_rows):

@@ -91,7 +91,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     add("--norm", default="linf", help="linf (the default), l2 or patch")
     add("--target", metavar="CLASS", help="the class to reach, by index, name or id")
     add("--epochs", type=parse_count, help="passes over the images that it is fitted on")
-    add("--holdout", type=parse_accuracy, default=0.2, metavar="FRACTION",
+    add("--holdout", type=_parse_fraction, default=0.2, metavar="FRACTION",
         help="of the images, left out of the fit and scored: %(default)s")  # fmt: skip
 
     diff = add_command("diff", "compare two runs on the same images")

@@ -122,7 +122,8 @@ def _load_keys(
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
-        generator=torch.Generator(),  # Otherwise iteration draws from the global generator.
+        # It seeds the workers. Without one, iteration draws from the global generator.
+        generator=(loader.generator or torch.Generator()).clone_state(),
     )
     for keys, item in zip(key_batches, rebuilt_loader, strict=True):
         if batch := read_batch(item, kwarg_names):

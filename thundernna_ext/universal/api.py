@@ -44,8 +44,8 @@ def fit_universal(
         targets: The one class that every sample should reach. None asks for any error.
         epochs: Passes over `loader`, each with one gradient for each sample. The default gives at
             least 4,000 gradients, in at most 100 epochs.
-        seed: The result depends only on this and the inputs. Without it, one number is drawn from
-            torch's global generator.
+        seed: Decides the order, the placements and what torch's CPU generator gives the loader
+            and the model. Without it, one number is drawn from that generator.
         progress: Show a progress bar when standard error is a terminal.
         **options: Those of `attack` that describe the inputs, the model and the execution, and a
             patch's `max_rotation`, `scale_range` and `brightness_range`; see docs/universal.md.
@@ -60,7 +60,11 @@ def fit_universal(
     with torch.inference_mode(False), defer_warnings(deferred):  # The state is updated in place.
         settings = FitSettings.parse(eps, norm, targets, {"seed": seed, **options})
         fitter = Fitter(model, settings, Schedule(epochs))
-        with open_progress_bar(progress, desc="fit_universal", unit="gradient") as bar:
+        with (
+            open_progress_bar(progress, desc="fit_universal", unit="gradient") as bar,
+            torch.random.fork_rng(devices=[]),
+        ):
+            torch.default_generator.manual_seed(fitter.global_seed)  # For the loader and the model.
             device = _run_epochs(fitter, loader, partial(_update_progress, bar, fitter.schedule))
         values, parsed = fitter.finish().to(device), settings.options
     for message, category in deferred.values():

@@ -67,16 +67,17 @@ def read_file(path: Path) -> tuple[Tensor, Metadata]:
 
 
 def _encode_metadata(metadata: Metadata) -> str:
-    return json.dumps({"format": FILE_FORMAT, **metadata}, default=Tensor.tolist)
+    return json.dumps({"format": FILE_FORMAT, **metadata}, default=lambda array: array.tolist())
 
 
 def _decode_png(file: io.BytesIO) -> tuple[Tensor, str]:
     from PIL import Image
 
     with Image.open(file) as image:
-        if image.mode not in ("L", "RGB"):
-            raise ValueError(f"its mode is {image.mode}, not 8-bit gray or RGB")
-        levels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+        if image.mode.startswith("I") or np.array(image.convert("RGBA"))[..., 3].min() < 255:
+            raise ValueError("it has 16 bits or transparency; save it as opaque 8-bit gray or RGB")
+        pixels = np.array(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+        levels = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
         return levels.contiguous(), image.info.get(_METADATA_KEY, "")
 
 

@@ -43,6 +43,7 @@ class Fitter:
         self.session, self.settings, self.schedule = ModelSession(model), settings, schedule
         self.options = settings.options
         self.generator = create_generator(self.options.seed)
+        self.global_seed = draw_key(self.generator)  # `apply` takes the first key for its own.
         self.placement_key = draw_key(self.generator)
         self.sample_shape: tuple[int, ...] | None = None
 

@@ -116,11 +116,11 @@ class UniversalPerturbation:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote, onto the CPU. Any other square PNG is a patch in 0..1."""
+        """Read what `save` wrote, onto the CPU. Any other opaque square PNG is a patch in 0..1."""
         values, metadata = files.read_file(Path(path))
         try:
             if values.dtype == torch.uint8:
-                metadata = {"norm": "patch", "eps": values.shape[-1], **metadata}
+                metadata = {"norm": "patch", **metadata, "eps": values.shape[-1]}
                 values = patch.convert_from_levels(values, metadata.get("bounds", (0, 1)))
             ranges = patch.TransformRanges(**metadata.pop("transform_ranges", {}))
             return cls(values, transform_ranges=ranges, **metadata)

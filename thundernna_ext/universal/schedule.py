@@ -40,5 +40,6 @@ class Schedule:
 
     @property
     def minibatch_size(self) -> int:
-        size = (self.gradient_count or self.stepped_count) // _STEP_COUNT
+        # On a stream it doubles, since oneDNN keeps memory for each batch shape that it has seen.
+        size = (self.gradient_count or 1 << self.stepped_count.bit_length() >> 1) // _STEP_COUNT
         return min(max(size, _MIN_MINIBATCH_SIZE), _MAX_MINIBATCH_SIZE)

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from ..evaluation.distributed import DistributedContext
 from ..evaluation.loading import Shard, create_shard
-from .seeds import draw_key
+from .seeds import create_generator, draw_key
 
 
 def is_single_use(loader: Any) -> bool:
@@ -59,6 +59,7 @@ def _shuffle_data_loader(loader: DataLoader[Any], generator: torch.Generator) ->
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
+        generator=create_generator(draw_key(generator)),
     )
 
 

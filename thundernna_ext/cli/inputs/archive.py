@@ -3,6 +3,8 @@
 import hashlib
 import math
 import re
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
@@ -55,6 +57,13 @@ class ArchiveDataset:
         self.names = [str(index) for index in range(self._shape[0])]
         self.notes: list[str] = []
         self._white_level, self._is_8_bit = self._find_scale()
+
+    def enable_random_access(self, stack: ExitStack) -> None:
+        """Copy the images to a temporary file, which stays open until `stack` closes."""
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, copy)
+        self._file = copy
 
     @contextmanager
     def _report_invalid_file(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from thundernna_ext.universal.settings import parse_budget
 
 from ..commands import iterate_input_paths, open_dataset, select_device
 from ..exit_status import ExitStatus
+from ..inputs.archive import ArchiveDataset
 from ..job import Job
 from ..reporting.console import print_job
 from ..storage.directory import NEW, OutputDirectory
@@ -40,6 +41,8 @@ def run_universal(arguments: Namespace) -> ExitStatus:
         job = Job(_create_job_arguments(arguments), dataset, device)
         print_job(job)
         split = create_split(job, arguments.norm, arguments.eps, arguments.holdout)
+        if isinstance(dataset, ArchiveDataset):  # The fit reads it in random order.
+            dataset.enable_random_access(stack)
         fitted, fit = _fit_perturbation(arguments, job, split)
         directory.discard_progress()
         fitted.save(staged_path := directory.path / NEW / name)
@@ -58,7 +61,7 @@ def _validate_arguments(arguments: Namespace) -> None:
     if not 0 < arguments.holdout < 1:
         raise ValueError(
             f"--holdout {arguments.holdout:g} leaves no image to "
-            f"{'fit' if arguments.holdout else 'score'}; pass a fraction between 0 and 1"
+            f"{'fit' if arguments.holdout > 0 else 'score'}; pass a fraction between 0 and 1"
         )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("universal runs in one process; start it without torchrun")

@@ -22,7 +22,7 @@ _UNREAD = -1
 
 @dataclass
 class Split:
-    """Indices are positions in `Job.names`, and index `labels` and `predictions`."""
+    """Its indices refer to `Job.names`, `labels` and `predictions`."""
 
     fitted: np.ndarray
     held_out: np.ndarray
@@ -118,9 +118,9 @@ class _FittedImages(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.split.fitted)
 
-    def __getitems__(self, positions: list[int]) -> list[tuple[Tensor, int]]:
+    def __getitems__(self, rows: list[int]) -> list[tuple[Tensor, int]]:
         """DataLoader's batched access, so that the job's threads decode the images."""
-        batch = self.job.load_images(self.split.fitted[positions])
+        batch = self.job.load_images(self.split.fitted[rows])
         return [
             (convert_to_float(_require_pixels(self.job, index, image)), self.split.labels[index])
             for index, image in batch.items()

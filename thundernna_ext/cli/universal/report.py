@@ -77,6 +77,7 @@ def create_summary(
             "eps": int(arguments.eps) if arguments.norm == "patch" else arguments.eps,
             "epochs": fit.epochs,
             "holdout": arguments.holdout,
+            "batch_size": job.batch_size,
             **{name: job.settings[name] for name in _JOB_SETTINGS},
         },
         "run": {
@@ -97,6 +98,7 @@ def generate_columns(job: Job, split: Split, scores: Scores) -> Iterator[Column]
         yield f"{heading}_name", map(class_names.__getitem__, classes)
     for variant, predictions in scores.predictions.items():
         yield f"prediction@{variant}", predictions
+    yield "index", split.held_out
 
 
 def render_page(

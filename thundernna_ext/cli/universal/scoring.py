@@ -79,13 +79,13 @@ def score_perturbation(job: Job, split: Split, fitted: UniversalPerturbation) ->
 def _add_examples(
     job: Job, scores: Scores, rows: np.ndarray, indices: Tensor, perturbed: Tensor
 ) -> None:
-    positions = np.flatnonzero(scores.find_successes("fitted")[rows])
-    for position in positions[: EXAMPLE_COUNT - len(scores.examples)].tolist():
-        row = rows[position]
+    batch_indices = np.flatnonzero(scores.find_successes("fitted")[rows])
+    for batch_index in batch_indices[: EXAMPLE_COUNT - len(scores.examples)].tolist():
+        row = rows[batch_index]
         scores.examples.append(
             {
-                "file": job.names[indices[position]],
-                "picture": encode_data_uri(perturbed[position]),
+                "file": job.names[indices[batch_index]],
+                "picture": encode_data_uri(perturbed[batch_index]),
                 "before": job.classes.names[scores.clean_predictions[row]],
                 "after": job.classes.names[scores.predictions["fitted"][row]],
             }
