@@ -17,7 +17,8 @@ DEMO_BUDGETS = [levels / 255 for levels in (0.125, 0.25, 0.5, 1, 2, 4)]
 IMPLICIT_VALUES: dict[str, Any] = {
     **dict.fromkeys(["labels", "classes", "mean", "std", "size", "split", "bit_depth", "target"]),
     **dict.fromkeys(["method", "loss", "steps", "step_size", "restarts", "early_stop"]),
-    "max_queries": None,
+    **dict.fromkeys(["max_queries", "checkpoint", "resize", "fail_under_clean"]),
+    **dict.fromkeys(["score_threshold", "nms_threshold"]),
     "surrogate": [],
     "norm": "linf",
     "model_output": None,
@@ -25,6 +26,7 @@ IMPLICIT_VALUES: dict[str, Any] = {
     "threat": None,
     "transfer_to": [],
     "save_images": False,
+    "no_examples": False,
 }
 
 
@@ -82,7 +84,14 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     add("--fail-under", type=parse_accuracy, nargs="+", metavar="ACCURACY",
         help="exit with status 1 below these accuracies, one in 0..1 for each budget or threat; "
         "with --threat, a single or an extra last one is for the worst case")  # fmt: skip
+    add("--fail-under-clean", type=parse_accuracy, metavar="ACCURACY",
+        help="exit with status 1 below this clean accuracy")  # fmt: skip
     add("--save-images", action="store_true", help="keep the adversarial inputs as .npy files")
+    add = evaluate.add_argument_group("detectors").add_argument
+    add("--score-threshold", type=_parse_fraction, metavar="SCORE",
+        help="of a confident detection: 0.5")  # fmt: skip
+    add("--nms-threshold", type=_parse_fraction, metavar="IOU",
+        help="for a model that returns candidates before suppression: 0.45")  # fmt: skip
     _add_attack_options(evaluate, None)
 
     universal = add_command("universal", "fit one perturbation or patch to all the images")
@@ -97,6 +106,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     diff = add_command("diff", "compare two runs on the same images")
     diff.add_argument("before", type=Path, help="the output directory of the baseline run")
     diff.add_argument("after", type=Path, help="the output directory of the run to compare")
+    diff.add_argument("--fail-on-regression", action="store_true",
+                      help="exit with status 1 if accuracy fell significantly")  # fmt: skip
 
     compare = add_command("compare", "run the paper's four attacks side by side")
     for flag, default, text in (
@@ -124,13 +135,16 @@ def _add_input_options(parser: ArgumentParser) -> None:
     add("--bit-depth", type=parse_count, help="significant bits in files that declare none")
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights for a timm or torchvision model")
     add("--mean", type=float, nargs="+", help="normalization, instead of the model's own")
     add("--std", type=float, nargs="+", help="required with --mean")
     add("--size", type=parse_count, help="side of the square input, instead of the model's own")
+    add("--resize", type=parse_count, help="resize the short side to this, then crop to --size")
     add("--model-output", choices=("logits", "probabilities", "labels"), help="default: detected")
     add("--classes", type=Path, metavar="FILE", help="class names, one a line, in logit order")
     add = parser.add_argument_group("labels").add_mutually_exclusive_group().add_argument
-    add("--labels", type=Path, metavar="CSV", help="a table with the columns file and label")
+    add("--labels", type=Path, metavar="FILE",
+        help="a table with the columns file and label, or COCO annotations in JSON")  # fmt: skip
     add("--no-labels", action="store_true", help="use the clean predictions as labels")
 
 
@@ -138,6 +152,7 @@ def _add_output_options(parser: ArgumentParser, is_required: bool) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--out", type=Path, metavar="DIR", required=is_required, help="the output directory")
     add("--overwrite", action="store_true", help="start afresh and replace earlier results")
+    add("--no-examples", action="store_true", help="keep pictures and file names out of the report")
     add("--debug", action="store_true", help="show the traceback of an error")
 
 
@@ -154,7 +169,7 @@ def _add_attack_options(parser: ArgumentParser, method: str | None) -> None:
     add = parser.add_argument_group("attack").add_argument
     add("--method", default=method, help=f"{METHODS}; default: {method or 'cascade'}")
     add("--norm", type=str.lower, default="linf", help=f"{NORMS}; default: linf")
-    add("--loss", choices=("ce", "margin", "dlr"))
+    add("--loss", help="ce, margin or dlr; for a detector miss, hide, mislabel or fabricate")
     add("--steps", type=parse_count)
     add("--step-size", type=parse_budget)
     add("--restarts", type=parse_count)
