@@ -1,7 +1,8 @@
 """`attack`, `Attack` and its per-sample `Result`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .core.objectives.labels import parse_class_labels, validate_class_labels
 from .core.options import AttackOptions
 from .runtime.audit import Audit
 from .runtime.call import compute_clean_output, run_attack
+from .runtime.image_lists import ImageGroup, group_by_size, is_image_list, restore_order
 from .runtime.inputs import BatchArguments
 from .runtime.pools import CallResult
 from .runtime.strategies import get_strategy
@@ -21,7 +23,7 @@ from .runtime.strategies import get_strategy
 class Result:
     """One row for each sample, on the device of the images."""
 
-    adversarial: Tensor
+    adversarial: Any  # A tensor, or a list if the images are one.
     success: Tensor  # According to the caller's own model on `adversarial`.
     predictions: Any
     distance: Tensor  # In the attack's norm and the units of eps; float64.
@@ -79,7 +81,7 @@ class Attack:
 
     def __call__(
         self,
-        images: Tensor,
+        images: Any,
         labels: Any = None,
         *,
         eps: Any = None,
@@ -87,14 +89,18 @@ class Attack:
         mask: Any = None,
         indices: Any = None,
         model_kwargs: Any = None,
-    ) -> Tensor:
+    ) -> Any:
         """The adversarial images alone, which saves the forward pass that verifies them."""
         arguments = BatchArguments(labels, eps, targets, mask, indices, model_kwargs)
-        return run_attack(self.model, self.options, images, arguments, False).adversarial
+        if not is_image_list(images, self.options):
+            return run_attack(self.model, self.options, images, arguments, False).adversarial
+        groups = group_by_size(images, self.options, arguments)
+        calls = (run_attack(self.model, self.options, *each[1:], False) for each in groups)
+        return restore_order(groups, (call.adversarial for call in calls))
 
     def run(
         self,
-        images: Tensor,
+        images: Any,
         labels: Any = None,
         *,
         eps: Any = None,
@@ -106,7 +112,15 @@ class Attack:
         """Attacks a batch and verifies it. `indices` are the samples' indices in their data set,
         on which random numbers depend; the other keywords replace the options of the same name."""
         arguments = BatchArguments(labels, eps, targets, mask, indices, model_kwargs)
-        return Result.from_call(run_attack(self.model, self.options, images, arguments, True))
+        if not is_image_list(images, self.options):
+            return self._run_batch(images, arguments)
+        groups = group_by_size(images, self.options, arguments)
+        return _merge_results(groups, [self._run_batch(*each[1:]) for each in groups])
+
+    def _run_batch(self, images: Tensor, arguments: BatchArguments) -> Result:
+        call = run_attack(self.model, self.options, images, arguments, True)
+        result, objective = Result.from_call(call), call.context.verifier.objective
+        return replace(result, predictions=objective.export_predictions(result.predictions))
 
     def logits(self, images: Tensor, model_kwargs: Any = None, *, labels: Any = None) -> Any:
         """The model's [N, C] logits, or the task's output, computed as verdicts are. It raises if
@@ -121,15 +135,31 @@ class Attack:
         return get_classes(parsed).to(logits.device)
 
 
+def _merge_results(groups: list[ImageGroup], parts: list[Result]) -> Result:
+    columns = {name: [getattr(each, name) for each in parts] for name in vars(parts[0])}
+    fields: dict[str, Any] = {
+        "engine": ", ".join(dict.fromkeys(columns.pop("engine"))),
+        "precision": ", ".join(dict.fromkeys(columns.pop("precision"))),
+        "notes": tuple(dict.fromkeys(chain(*columns.pop("notes")))),
+        "attacks": tuple(restore_order(groups, columns.pop("attacks"))),
+        "audit": max(filter(None, columns.pop("audit")), key=lambda e: e.escalated, default=None),
+    }
+    for name, values in columns.items():
+        rows = restore_order(groups, values)
+        fields[name] = rows if name in ("adversarial", "predictions") else torch.stack(rows)
+    return Result(**fields)
+
+
 def attack(
-    model: Callable[..., Any], images: Tensor, labels: Any = None, *, eps: Any, **options: Any
-) -> Tensor:
+    model: Callable[..., Any], images: Any, labels: Any = None, *, eps: Any, **options: Any
+) -> Any:
     """Returns adversarial images no further than `eps` from `images`, by default after one
     Thundernna step. The model is attacked in eval mode and left as it was.
 
     Args:
         model: a module or function from [N, ...] to logits [N, C].
-        images: [N, ...], floating-point in `bounds`, or uint8 read as value/255.
+        images: [N, ...], floating-point in `bounds`, or uint8 read as value/255. For a
+            detector, also a list of [C, H, W] images of any sizes, which gives a list.
         labels: [N] class numbers, or one-hot or soft rows. None: the model's own predictions.
         eps: the budget in the units of `bounds`; a number, or one for each sample.
         **options: method, steps, norm, loss, targets, task and others; see docs/api.md.

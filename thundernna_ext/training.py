@@ -1,7 +1,8 @@
 """Adversarial training in one line."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch.nn import functional
 
 from .api import Attack
 from .core.batch import move_to_device
+from .core.objectives.segmentation import resize_logits
+from .core.options import AttackOptions
+from .detector_loss import DetectorBatch
 from .models import ModelAdapter
 from .ops.validation import validate_amount, validate_choice
 from .runtime.call import run_attack
@@ -34,12 +38,13 @@ class _TrainingBatch:
 
 def adversarial_loss(
     model: Callable[..., Any],
-    images: Tensor,
+    images: Any,
     labels: Any,
     *,
     eps: Any,
     recipe: str = "madry",
     beta: float = 6.0,
+    criterion: Callable[[Any, Any], Tensor] | None = None,
     return_outputs: bool = False,
     **options: Any,
 ) -> Any:
@@ -54,6 +59,8 @@ def adversarial_loss(
             of 1.25 eps after a random start (Wong, Rice and Kolter, 2020). "trades" is the clean
             cross-entropy plus `beta` times KL(clean || adversarial), which the attack maximizes,
             by default with 10 steps (Zhang et al., 2019).
+        criterion: Replaces the task's training loss: a function of (logits, labels), such as
+            `nn.CrossEntropyLoss(label_smoothing=0.1)`. The attack keeps its own `loss`.
         return_outputs: Return `(loss, outputs)`, with the model's own output for the adversarial
             images, as `compute_loss` of a transformers `Trainer` must.
         **options: As for `attack`.
@@ -61,8 +68,10 @@ def adversarial_loss(
     # Under torch.compile only the final passes are traced. Otherwise the compiler is not imported.
     is_compiling = torch.compiler.is_compiling()
     create_batch = torch.compiler.disable(_create_batch) if is_compiling else _create_batch
-    batch = create_batch(model, images, labels, eps, recipe, beta, options)
-    if batch.clean is None:
+    batch = create_batch(model, images, labels, eps, recipe, beta, criterion, options)
+    if isinstance(batch, DetectorBatch):
+        loss, outputs = batch.compute_loss(criterion)
+    elif batch.clean is None:
         logits, outputs = batch.adapter.read_training_output(batch.adversarial, batch.model_kwargs)
         loss = batch.compute_loss(logits, batch.labels)
     else:
@@ -87,52 +96,82 @@ def _skip_next_buffer_broadcast(model: Any) -> None:
         model.require_forward_param_sync = False  # Each forward pass sets it again.
 
 
-def _create_batch(
-    model: Callable[..., Any],
-    images: Tensor,
-    labels: Any,
-    eps: Any,
-    recipe: str,
-    beta: float,
-    arguments: dict[str, Any],
-) -> _TrainingBatch:
+def _parse_options(
+    model: Any, eps: Any, recipe: str, beta: float, criterion: Any, arguments: dict[str, Any]
+) -> AttackOptions:
     if isinstance(model, list | tuple):
         raise TypeError(
             "adversarial_loss trains one model, got a list: wrap the ensemble in one nn.Module"
         )
     validate_choice("recipe", recipe, ("madry", "trades"))
-    is_trades = recipe == "trades"
-    if is_trades:
+    if criterion is not None and (not callable(criterion) or isinstance(criterion, type)):
+        raise TypeError(
+            "criterion must be a function of (logits, labels), such as nn.CrossEntropyLoss(), got "
+            f"{criterion!r:.60}"
+        )
+    if recipe == "trades":
         _validate_trades_arguments(beta, arguments)
         arguments = {"steps": _TRADES_STEPS, "random_start": True, **arguments}
     options = Attack(model, eps=eps, **arguments).options
-    if is_trades and not options.objective_type.is_classifier:
+    objective = options.objective_type
+    if recipe == "trades" and not objective.is_classifier:
         raise ValueError(f'recipe="trades" requires task="classification", got {options.task!r}')
-    if (compute_loss := options.objective_type.compute_training_loss) is None:
+    if criterion is objective.compute_training_loss is None and options.task != "detection":
         raise ValueError(
-            f"adversarial_loss has no training loss for task={options.task!r}: call attack, and "
-            "compute your own loss on its result"
+            f"adversarial_loss has no training loss for task={options.task!r}: pass criterion=, a "
+            "function of (output, labels) that returns one number"
         )
+    return options
+
+
+def _create_batch(
+    model: Callable[..., Any],
+    images: Any,
+    labels: Any,
+    eps: Any,
+    recipe: str,
+    beta: float,
+    criterion: Callable[[Any, Any], Tensor] | None,
+    arguments: dict[str, Any],
+) -> _TrainingBatch | DetectorBatch:
+    options = _parse_options(model, eps, recipe, beta, criterion, arguments)
     if labels is None or not len(images):
         raise ValueError("adversarial_loss requires at least one image, and labels to train toward")
     is_one_step = options.method in ("thundernna", "fgsm") and options.steps == 1
-    if is_one_step and arguments.get("random_start") is not False:
-        options.random_start = True
-        if options.step_size is None and not options.threat_model_type.is_discrete:
-            options.step_size = 1.25 * validate_amount("eps", eps, images)
-    strategy = TradesStrategy(options) if is_trades else None
-    call = run_attack(model, options, images, BatchArguments(labels), False, True, strategy)
-    context, adapter = call.context, call.context.engines.adapter
-    objective = context.verifier.objective
-    labels = objective.parse_labels("labels", labels, len(images), options.ignore_index)
+    is_fast_recipe = is_one_step and arguments.get("random_start") is not False
+
+    def perturb(images: Tensor, batch_arguments: BatchArguments) -> tuple[AttackContext, Tensor]:
+        own = replace(options, random_start=True) if is_fast_recipe else options
+        if is_fast_recipe and own.step_size is None and not own.threat_model_type.is_discrete:
+            own_eps = eps if batch_arguments.eps is None else batch_arguments.eps
+            own.step_size = 1.25 * validate_amount("eps", own_eps, images)
+        strategy = TradesStrategy(own) if recipe == "trades" else None
+        call = run_attack(model, own, images, batch_arguments, False, True, strategy)
+        return call.context, _convert_to_model_input(call.context, call.adversarial)
+
+    if options.task == "detection":
+        return DetectorBatch.create(list(images), labels, options, perturb)
+    context, adversarial = perturb(images, BatchArguments(labels))
+    adapter, objective = context.engines.adapter, context.verifier.objective
+    # A criterion has an ignore_index of its own, so it gets the caller's values.
+    ignore_index = options.ignore_index if criterion is None else None
+    labels = objective.parse_labels("labels", labels, len(images), ignore_index)
+    compute_loss = options.objective_type.compute_training_loss
+    if criterion is not None:
+        compute_loss = partial(_apply_criterion, criterion, objective.is_dense)
+    assert compute_loss is not None
     return _TrainingBatch(
         adapter,
-        _convert_to_model_input(context, call.adversarial),
-        _convert_to_model_input(context, images).clone() if is_trades else None,
+        adversarial,
+        _convert_to_model_input(context, images).clone() if recipe == "trades" else None,
         move_to_device(labels, context.codec.device),
         move_to_device(dict(options.model_kwargs or {}), adapter.device),
         compute_loss,
     )
+
+
+def _apply_criterion(criterion: Any, is_dense: bool, output: Any, labels: Any) -> Tensor:
+    return criterion(resize_logits(output, labels) if is_dense else output, labels)
 
 
 def _validate_trades_arguments(beta: float, arguments: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
@@ -39,6 +39,8 @@ class AttackOptions:
     normalized: bool = False
     task: str = "classification"
     ignore_index: int | None = None
+    score_threshold: float | None = None
+    nms_threshold: float | None = None
     output: Any = "auto"
     is_adversarial: SampleFunction | None = None
     surrogate: Any = None
@@ -73,6 +75,11 @@ class AttackOptions:
     def threat_model_type(self) -> type[ThreatModel]:
         return THREAT_MODELS[self.norm]
 
+    def create_objective(self, targeted: bool, loss: Any = None) -> Objective:
+        objective = self.objective_type(loss or self.loss, targeted, self.is_adversarial)
+        vars(objective).update({name: getattr(self, name) for name in objective.settings})
+        return objective
+
     def _validate_choices(self) -> None:
         validate_choice("norm", self.norm, THREAT_MODELS)
         validate_choice("task", self.task, OBJECTIVES)
@@ -95,6 +102,15 @@ class AttackOptions:
                 f"early_stop=True requires is_adversarial=, since task={self.task!r} does not "
                 "define a success"
             )
+        for name in ("score_threshold", "nms_threshold"):
+            if (value := getattr(self, name)) is None:
+                setattr(self, name, getattr(objective, name, None))
+            elif name not in objective.settings:
+                raise ValueError(f'{name} requires task="detection", got {self.task!r}')
+            elif (
+                isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1
+            ):
+                raise ValueError(f"{name}={value!r} is invalid: pass a number above 0, at most 1")
         if self.ignore_index is not None:
             self.ignore_index = validate_integer("ignore_index", self.ignore_index, -(2**63))
             if not objective.is_dense:

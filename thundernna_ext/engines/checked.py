@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import select_rows
+from ..core.boxes import get_comparable_output
 from ..core.engine import Engine, Kwargs, VjpFunction
 from ..core.errors import UnsupportedError
 from ..models import ModelSession
@@ -25,8 +26,8 @@ class PassRecord(NamedTuple):
 
     x: Tensor
     model_kwargs: Kwargs
-    output: Tensor
-    grad_output: Tensor | None = None
+    output: Any
+    grad_output: Any = None
     grad: Tensor | None = None
 
 
@@ -66,7 +67,7 @@ class CheckedEngine:
         x, model_kwargs, output, grad_output, grad = record
         if grad is None or not (with_gradient or self.on_agreement):
             expected = self.reference.compute_output(*select_rows((x, model_kwargs), slice(1)))
-            self._compare_outputs(output[:1], expected)
+            self._compare_outputs(select_rows(output, slice(1)), expected)
             return
         expected, compute_vjp = self.reference.forward(x, model_kwargs)
         self._compare_outputs(output, expected)
@@ -89,7 +90,8 @@ class CheckedEngine:
         else:  # The step that follows overwrites x.
             self.records[:] = [record._replace(x=record.x.clone())]
 
-    def _compare_outputs(self, actual: Tensor, expected: Tensor) -> None:
+    def _compare_outputs(self, actual: Any, expected: Any) -> None:
+        actual, expected = map(get_comparable_output, (actual, expected))
         if actual.shape != expected.shape:
             raise UnsupportedError(f"its output has the shape {actual.shape}, not {expected.shape}")
         actual, expected = actual.flatten(1).cpu(), expected.flatten(1).cpu()

@@ -13,6 +13,7 @@ from ..core.engine import Engine, Kwargs
 from ..core.errors import require
 from ..core.state import Samples
 from ..models import ModelAdapter
+from ..models.outputs import NESTED_KINDS
 from . import policy
 from .cache import ModelCacheEntry
 from .chain_tracing import trace_chain
@@ -83,7 +84,9 @@ def create_reference_engine(adapter: ModelAdapter, codec: InputCodec) -> Autogra
 
 
 def _require_plain_chain(request: EngineRequest) -> None:
-    is_plain = request.adapter.kind != "dense" and not callable(request.adapter.output)
+    is_plain = request.adapter.kind not in ("dense", "detection") and not callable(
+        request.adapter.output
+    )
     require(is_plain and request.samples.model_kwargs is None, "it takes plain logits [N, C]")
     require(request.codec.scale is None, "it takes no eps_scale")
 
@@ -134,7 +137,11 @@ def _create_fused(request: EngineRequest) -> Engine:
 
 def _create_compiled(request: EngineRequest) -> Engine:
     adapter, programs = request.adapter, request.entry.programs.setdefault("compiled", {})
-    is_plain = adapter.is_plain and adapter.kind != "raw" and request.samples.model_kwargs is None
+    is_plain = (
+        adapter.is_plain
+        and adapter.kind not in NESTED_KINDS
+        and request.samples.model_kwargs is None
+    )
     require(is_plain, "it needs plain logits and no model_kwargs")
     if request.key not in programs:
         if len(programs) >= _MAX_COMPILED_COUNT:

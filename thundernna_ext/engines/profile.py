@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..core.boxes import DetectorOutput
+
 _LAYERS = {functional.conv1d, functional.conv2d, functional.conv3d, functional.linear}
 _HOST_SYNC_FUNCTIONS = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.nonzero, torch.nonzero),
@@ -28,7 +30,7 @@ class ModelProfile:
     activation_count: int = 0  # Elements that those layers write.
     operation_count: int = 0
     requires_host_sync: bool = False  # Values reach Python, which a CUDA graph would freeze.
-    returns_tensor: bool = True
+    is_comparable: bool = True  # The output is a tensor, or can be reduced to one.
 
 
 def _is_host_sync_index(index: Any) -> bool:
@@ -64,5 +66,5 @@ class _ProfilingMode(TorchFunctionMode):
 
 def profile_model(function: Callable[[Tensor], Any], sample: Tensor) -> ModelProfile:
     with torch.no_grad(), _ProfilingMode(sample.device) as mode:
-        mode.profile.returns_tensor = isinstance(function(sample), Tensor)
+        mode.profile.is_comparable = isinstance(function(sample), Tensor | DetectorOutput)
     return mode.profile

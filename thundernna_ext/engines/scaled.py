@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._native.private_api import pytree
 from ..core.engine import Engine, Kwargs, VjpFunction
 from ..ops.broadcast import unsqueeze_like
 
@@ -21,10 +22,13 @@ class ScaledEngine:
     def forward(self, x: Tensor, model_kwargs: Kwargs = None) -> tuple[Any, VjpFunction]:
         output, compute_vjp = self.engine.forward(x, model_kwargs)
 
-        def compute_scaled_vjp(grad_output: Tensor) -> Tensor:
-            peak = torch.linalg.vector_norm(grad_output.flatten(1), torch.inf, 1)
+        def compute_scaled_vjp(grad_output: Any) -> Tensor:
+            first = grad_output if isinstance(grad_output, Tensor) else grad_output[0]
+            peak = torch.linalg.vector_norm(first.flatten(1), torch.inf, 1)
             unit = peak.clamp_min_(1e-30).div_(_GRAD_OUTPUT_PEAK)
-            grad = compute_vjp(grad_output / unsqueeze_like(unit, grad_output))
+            grad = compute_vjp(
+                pytree.tree_map_only(Tensor, lambda e: e / unsqueeze_like(unit, e), grad_output)
+            )
             return grad.mul_(unsqueeze_like(unit, grad))
 
         return output, compute_scaled_vjp

@@ -175,7 +175,7 @@ class EngineSelector:
             self.codec.sample_shape.numel(),
         )
         self._limit_chunk_size(policy.get_chunk_size(device, element_count, profile))
-        if not profile.returns_tensor:
+        if not profile.is_comparable:
             self.report_fallback(request.name, request.precision, "the model has a nested output")
             return []
         work = self._count_rows(), request.pass_count, self.adapter.inventory.parameters

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import select_rows
+from ..core.boxes import describes_objects, pack_labels
 
 POOL_ELEMENTS, POOL_SAMPLES = 2**23, 1024
 
@@ -50,8 +51,9 @@ class Batch:
 PoolTest = Callable[[Batch, int], bool]  # The pool, and the size of the loader's batches.
 
 
-def split_item(item: Any, kwarg_names: Sequence[str] = ()) -> tuple[Tensor, Any]:
-    """Return the images and labels of a tuple, a dict or a bare tensor."""
+def split_item(item: Any, kwarg_names: Sequence[str] = ()) -> tuple[Any, Any]:
+    """Return the images, as a tensor or a list of them, and the labels of a tuple, a dict or a
+    bare tensor."""
     images, labels = item, None
     if isinstance(item, Mapping):
         keys = [key for key in item if key not in kwarg_names]
@@ -66,7 +68,8 @@ def split_item(item: Any, kwarg_names: Sequence[str] = ()) -> tuple[Tensor, Any]
             )
     elif isinstance(item, (tuple, list)) and item:
         images, labels = item[0], item[1] if len(item) > 1 else None
-    if not isinstance(images, Tensor):
+    first = images[0] if isinstance(images, list | tuple) and images else images
+    if not isinstance(first, Tensor) or (first is not images and first.dim() != 3):
         raise TypeError(
             f"a batch's images must be a Tensor, got {type(images).__name__}; loader must yield "
             "(images, labels) or images alone, so give an image data set a ToTensor transform"
@@ -74,8 +77,9 @@ def split_item(item: Any, kwarg_names: Sequence[str] = ()) -> tuple[Tensor, Any]
     return images, labels
 
 
-def read_batch(item: Any, kwarg_names: Sequence[str], start_index: int = 0) -> Batch:
-    """Copy one item of a loader, which may reuse its buffers for the next."""
+def read_batches(item: Any, kwarg_names: Sequence[str], start_index: int = 0) -> list[Batch]:
+    """Copy one item of a loader, which may reuse its buffers for the next. A list of images gives
+    a batch for each, since they may differ in size."""
     images, labels = split_item(item, kwarg_names)
     count = len(images)
     if missing := [key for key in kwarg_names if not (isinstance(item, Mapping) and key in item)]:
@@ -83,12 +87,22 @@ def read_batch(item: Any, kwarg_names: Sequence[str], start_index: int = 0) -> B
         raise ValueError(
             f"model_kwargs names {missing}, so batches must be dicts with those keys, got {found}"
         )
-    return Batch(
-        images.detach().clone(),
+    if describes_objects(labels):
+        labels = pack_labels("labels", labels, count)
+    batch = Batch(
+        images.detach().as_subclass(Tensor).clone()
+        if isinstance(images, Tensor)
+        else torch.empty(count),
         None if labels is None else _copy_rows("labels", labels, count),
         torch.arange(start_index, start_index + count),
         {name: _copy_argument(name, item[name], count) for name in kwarg_names},
     )
+    if isinstance(images, Tensor):
+        return [batch] if count else []
+    return [
+        replace(batch.select(row), images=image.detach().as_subclass(Tensor)[None].clone())
+        for row, image in zip(torch.arange(count)[:, None], images, strict=True)
+    ]
 
 
 def _copy_argument(name: str, values: Any, sample_count: int) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..core.objectives import OBJECTIVES
 from .checks import Evidence, run_checks
+from .detection import ImageDetections, add_detection_metrics, list_detections
 from .diagnostics import diagnose_attack, diagnose_labels
 from .report import Evaluation
 from .samples import SampleResults, Verdict
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class VerdictCounts:
-    """Additive totals whose size depends on the classes and budgets, not on the sample count."""
+    """Additive totals. Except for a detector, their size does not depend on the sample count."""
 
     class_count: int = 0
     notes: Counter[str] = field(default_factory=Counter)
@@ -37,6 +38,7 @@ class VerdictCounts:
     verdicts: Counter[tuple[int, int, int]] = field(default_factory=Counter)
     pixel_counts: Tensor | int = 0  # For segmentation; see `count_pixels`.
     ignored_pixel_count: int = 0
+    detections: list[ImageDetections] = field(default_factory=list)  # AP ranks them all together.
 
     def add_samples(self, labels: Any, clean_predictions: Any, verdicts: Any) -> None:
         """Count tensors or arrays of shapes [N], [N] and [N, B]."""
@@ -56,6 +58,8 @@ class VerdictCounts:
         if objective.is_dense:
             self.pixel_counts += count_pixels(results)
             self.ignored_pixel_count += int((results.labels < 0).sum())
+        if objective.output_kind == "detection":
+            self.detections += list_detections(results)
         labels, predictions = results.labels, results.clean_predictions
         if not objective.is_classifier:  # All samples are counted under one label.
             labels = predictions = torch.zeros_like(results.indices)
@@ -117,4 +121,4 @@ class VerdictCounts:
         if isinstance(self.pixel_counts, Tensor):
             has_void = self.ignored_pixel_count > 0 and options.ignore_index is None
             return add_pixel_metrics(evaluation, self.pixel_counts, has_void)
-        return evaluation
+        return add_detection_metrics(evaluation, self.detections) if self.detections else evaluation

@@ -132,7 +132,7 @@ class CurveSearch:
             predictions = result.predictions.cpu()
             if predictions.shape != results.labels.shape:
                 logits = attack.logits(result.adversarial, self.batch.model_kwargs)
-                objective = attack.options.objective_type(attack.options.loss, False)
+                objective = attack.options.create_objective(False)
                 predictions = objective.predict_like(logits, results.labels).cpu()
             if self.is_monotonic:
                 previous = results.predictions[:, index - 1] if index else results.clean_predictions
@@ -141,6 +141,13 @@ class CurveSearch:
                 )
                 predictions[old_count < new_count] = previous[old_count < new_count]
             results.predictions[:, index] = predictions
+
+    def minimize_detections(self, attack: Attack) -> None:
+        """Attack every image at every budget: a false detection lowers AP in any image."""
+        rows = torch.arange(len(self.batch))
+        for index in range(self.first_index, len(self.budgets)):
+            result = self._attack_at(attack, rows, index, None)
+            self.results.predictions[:, index] = result.predictions
 
     def _count_unbroken_budgets(self) -> Tensor:
         return (self.results.verdicts >= Verdict.MASKED).sum(1)

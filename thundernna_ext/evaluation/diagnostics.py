@@ -78,7 +78,8 @@ def diagnose_attack(
             "several classes survive it. The attack is too weak or the gradient is masked, so the "
             "true accuracy is lower."
         )
-    if any(current > previous for previous, current in pairwise(robust.values())):
+    is_rising = any(current > previous for previous, current in pairwise(robust.values()))
+    if is_rising and options.get("task") != "detection":  # Its note is about AP.
         yield (
             f"Under method={options.get('method')!r}, accuracy rises with the budget, so the "
             "attack misses examples that exist: its steps overshoot or the gradient is masked. "

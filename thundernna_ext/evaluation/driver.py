@@ -23,6 +23,7 @@ from .budgets import parse_budgets
 from .checks import Evidence
 from .clean import copy_clean_results, create_clean_results, probe_batch, validate_budgets
 from .curve import CurveSearch
+from .detection import require_evaluator
 from .distributed import DistributedContext
 from .samples import SampleResults, Verdict
 from .settings import create_settings
@@ -68,10 +69,15 @@ class Evaluator:
         strategy = get_strategy(self.attack.options)
         self.is_audited = strategy.is_audited and not self.finds_distances
         task, objective = self.attack.options.task, self.attack.options.objective_type
-        if objective.is_dense and self.options.get("method") in MONOTONIC_METHODS:
+        self._is_detection = objective.output_kind == "detection"
+        if self._is_detection:
+            require_evaluator()
+            self._is_monotonic = False
+        if objective.has_dataset_metric and self.options.get("method") in MONOTONIC_METHODS:
             raise ValueError(
                 f"method={self.options['method']!r} stops at a sample's first success, which "
-                'would overstate pixel accuracy: leave out method, or use "apgd"'
+                f"would overstate {'AP' if self._is_detection else 'pixel accuracy'}: leave out "
+                'method, or use "apgd"'
             )
         if not objective.has_criterion and "is_adversarial" not in self.options:
             raise ValueError(
@@ -120,6 +126,8 @@ class Evaluator:
             self._find_distances(search)
         elif options.objective_type.is_dense:
             search.minimize_pixel_accuracy(self.attack)
+        elif self._is_detection:
+            search.minimize_detections(self.attack)
         elif not search.is_monotonic:
             search.attack_each_budget(self.attack, target)
         else:
@@ -217,6 +225,11 @@ def create_evaluators(
             "step_size has the units of one norm, so it would weaken the attack under the others: "
             "leave it out, and each norm's step follows its budget"
         )
+    if options.get("task") == "detection":
+        raise ValueError(
+            "AP ranks the detections of all images together, so it has no worst case for each "
+            "image: call evaluate for each norm"
+        )
     evaluators = [
         Evaluator(model, parse_budgets(budgets, f"the budgets of {norm!r}"), norm=norm, **options)
         for norm, budgets in threats.items()
@@ -255,4 +268,5 @@ def _get_default_options(options: dict[str, Any]) -> dict[str, Any]:
     objective = OBJECTIVES.get(options.get("task", AttackOptions.task))
     if "method" in options or objective is None or not objective.is_graded:
         return {"method": "cascade"}
-    return {"method": "apgd", "early_stop": not objective.is_dense and "is_adversarial" in options}
+    stops_early = "is_adversarial" in options and not objective.has_dataset_metric
+    return {"method": "apgd", "early_stop": stops_early}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import batched, chain, islice
 from numbers import Integral
 from typing import Any
@@ -20,7 +21,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from .batches import Batch, read_batch, split_item
+from ..core.boxes import describes_objects, pack_labels
+from .batches import Batch, read_batches, split_item
 from .distributed import DistributedContext
 from .replicas import validate_same_data
 
@@ -63,16 +65,33 @@ def _wrap_dataset(dataset: Any, kwarg_names: Sequence[str]) -> Iterable[Any]:
     if not (head := list(islice(items, 1))):
         return []
     images, labels = split_item(head[0], kwarg_names)
+    if not isinstance(images, Tensor) or (describes_objects(labels) and images.dim() > 3):
+        return chain(head, items)
+    collate = partial(_collate_sample, kwarg_names)
     label_shape = getattr(labels, "shape", (len(labels),) if isinstance(labels, list) else ())
     if is_stream:  # A stream yields batches unless its labels show otherwise.
         items = chain(head, items)
         has_batches = labels is None or label_shape[:1] == images.shape[:1]
-        return items if has_batches else (default_collate([item]) for item in items)
+        return items if has_batches else (collate([item]) for item in items)
     # An item with a label for each row is a batch, unless that is one image's 0/1 label vector.
     has_row_labels = images.dim() > 1 and len(images) > 1 and label_shape == images.shape[:1]
     if has_row_labels and (images.dim() > 3 or max(labels) > 1):
         return chain(head, items)
-    return DataLoader(dataset)
+    return DataLoader(dataset, collate_fn=collate)
+
+
+def _collate_sample(kwarg_names: Sequence[str], items: list[Any]) -> Any:
+    """`default_collate` would transpose lists of boxes, and drop a box's declared format."""
+    item, labels = items[0], split_item(items[0], kwarg_names)[1]
+    if describes_objects(labels):
+        packed = pack_labels("labels", labels, 1)[0]
+        is_dict = isinstance(item, Mapping)
+        item = (
+            {k: packed if v is labels else v for k, v in item.items()}
+            if is_dict
+            else (item[0], packed)
+        )
+    return default_collate([item])
 
 
 def _shard_by_key(
@@ -126,7 +145,7 @@ def _load_keys(
         generator=(loader.generator or torch.Generator()).clone_state(),
     )
     for keys, item in zip(key_batches, rebuilt_loader, strict=True):
-        if batch := read_batch(item, kwarg_names):
+        for batch in read_batches(item, kwarg_names):
             # The keys repeat or are truncated if collate_fn changed the sample count.
             batch.indices = torch.tensor(list(map(_convert_key, keys)))[batch.indices % len(keys)]
             yield batch
@@ -152,6 +171,6 @@ def _shard_stream(
 def _read_stream(loader: Iterable[Any], kwarg_names: Sequence[str]) -> Iterator[Batch]:
     start_index = 0
     for item in loader:
-        if batch := read_batch(item, kwarg_names, start_index):
+        for batch in read_batches(item, kwarg_names, start_index):
             start_index += len(batch)
             yield batch

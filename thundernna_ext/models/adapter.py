@@ -15,6 +15,7 @@ from ..core.errors import call_foreign
 from ..core.model_kwargs import ModelKwargs
 from . import outputs
 from .calibration import detect_activation, is_evidently_logits, validate_probabilities
+from .detectors import run_detector
 from .ensemble import ModelEnsemble
 from .gradients import describe_missing_gradient, has_gradient, is_gradient_refusal
 from .head import HeadRecorder
@@ -38,6 +39,7 @@ class ModelAdapter:
     - "multilabel": [N, C] independent logits.
     - "dense": [N, C, ...] logits; one channel z becomes [0, z].
     - "features": [N, ...].
+    - "detection": a `DetectorOutput`.
     - "raw": the model's output, untouched.
     """
 
@@ -141,7 +143,8 @@ class ModelAdapter:
         def run_pass() -> Any:
             self.session.count_passes(x.shape[0])
             inputs = x.to(self.dtype, copy=True) if needs_copy else x
-            return call_foreign(model, inputs, **arguments)
+            run = partial(call_foreign, model, inputs, **arguments)
+            return run_detector(run, x, self.output) if self.kind == "detection" else run()
 
         return run_pass() if self.scope is None else self.scope.run(run_pass, x.shape[0])
 
@@ -190,6 +193,8 @@ class ModelAdapter:
         return select_rows(concatenate(parts), slice(len(x)))
 
     def _transform(self, raw: Any, x: Tensor) -> Any:
+        if self.kind == "detection":
+            return raw
         output = call_foreign(self.output, raw) if callable(self.output) else raw
         return output if self.kind == "raw" else outputs.convert_arrays(output, x.device)
 
@@ -244,7 +249,7 @@ class ModelAdapter:
         if output_format.is_label_only:
             is_differentiable = False
         elif is_differentiable and not self.inventory.is_builtin:  # Those layers never detach.
-            is_raw = self.kind == "raw"
+            is_raw = self.kind in outputs.NESTED_KINDS
             tensors = (
                 pytree.tree_leaves(output)
                 if is_raw
@@ -260,7 +265,7 @@ class ModelAdapter:
         self, output: Any, run_copy: Callable[[Tensor], Any], x: Tensor
     ) -> OutputFormat:
         kind, sample_count, item_index, candidates = self.kind, x.shape[0], 0, []
-        if kind in ("raw", "features"):
+        if kind in (*outputs.NESTED_KINDS, "features"):
             return OutputFormat()
         is_label_only = self.output == "labels"
         if kind == "logits" and is_index_output(output, sample_count, is_label_only):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from .._native.private_api import pytree
 
+NESTED_KINDS = "raw", "detection"
 _FIELD_NAMES = {
     "logits": ("logits",),
     "multilabel": ("logits",),
@@ -118,7 +119,7 @@ def expand_single_logit(logits: Tensor, kind: str) -> Tensor:
 
 def read_scores(output: Any, kind: str, item_index: int, sample_count: int) -> Any:
     """What `kind` requires of an output that has no activation to undo."""
-    if kind == "raw":
+    if kind in NESTED_KINDS:
         validate_raw_output(output, sample_count)
         return output
     scores = reshape_scores(select_item(output, kind, item_index), kind, sample_count)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._native.private_api import pytree, run_backward
 from ..core.batch import select_rows
+from ..core.boxes import get_comparable_output
 from ..core.errors import is_foreign_error, is_out_of_memory, logger
 from ..core.model_kwargs import ModelKwargs
 from .adapter import ModelAdapter
@@ -234,7 +235,7 @@ def _create_batch(x: Tensor, kwargs: ModelKwargs | None, count: int) -> Batch:
 
 
 def _get_float_tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, Tensor):
+    if isinstance(output := get_comparable_output(output), Tensor):
         return [output]
     leaves = pytree.tree_leaves(output)
     leaves += [value for leaf in leaves for value in getattr(leaf, "__dict__", {}).values()]

@@ -47,7 +47,7 @@ def open_context(
     adapter = ModelAdapter(model, images, options.output, options.objective_type.output_kind)
     targeted = arguments.targets is not None or options.targets is not None
     strategy.validate_call(options, targeted)
-    objective = options.objective_type(options.loss, targeted, options.is_adversarial)
+    objective = options.create_objective(targeted)
     if options.surrogate is not None and not strategy.accepts_surrogate:
         raise ValueError(
             f"method={options.method!r} follows no substitute gradient: leave out surrogate, or "
@@ -170,7 +170,7 @@ def compute_clean_output(
 ) -> Any:
     """The output of the caller's own model, in one pass and chunk by chunk."""
     validate_images(images, options)
-    objective = options.objective_type(options.loss, False)
+    objective = options.create_objective(False)
     adapter = ModelAdapter(model, images, options.output, objective.output_kind)
     with adapter.open_scope():
         codec, samples = (

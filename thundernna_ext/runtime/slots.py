@@ -54,7 +54,7 @@ class SlotLoop:
         self.expects_early_success &= method_type.stays_feasible
         self.objective = objective = context.verifier.objective
         if (loss := method_type.own_loss or options.loss) != objective.loss:
-            self.objective = options.objective_type(loss, objective.targeted, objective.criterion)
+            self.objective = options.create_objective(objective.targeted, loss)
         if self.samples.clean_output is not None:  # No slot needs it.
             self.samples = replace(self.samples, clean_output=None)
         self.parts: list[Outcome] = []

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..core.options import validate_integer
 from ..evaluation.batches import pool_batches, split_item
@@ -87,7 +88,8 @@ def _run_epochs(fitter: Fitter, loader: Any, on_progress: Callable[[int], object
         shard, start_count = open_epoch(loader, fitter.generator), schedule.finished_count
         if not epoch and isinstance(loader, list | tuple):
             for images, _ in map(split_item, loader):
-                fitter.validate_shape(images.shape)
+                for each in [images] if isinstance(images, Tensor) else (e[None] for e in images):
+                    fitter.validate_shape(each.shape)
         if not epoch and shard.sample_count:
             schedule.set_sample_count(shard.sample_count)
         for pool in pool_batches(shard.batches, fitter.can_pool):

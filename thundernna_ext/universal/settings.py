@@ -47,6 +47,8 @@ class FitSettings:
                 "model_kwargs must be a dict of keyword arguments that all samples share, got "
                 f"{options.model_kwargs!r:.60}"
             )
+        if targets is not None and options.task == "detection":
+            targets = options.create_objective(True).prepare_labels("targets", targets, 1)[0]
         target = None if targets is None else convert_to_tensor("targets", targets)
         is_classifier = options.objective_type.is_classifier
         if target is not None and is_classifier:

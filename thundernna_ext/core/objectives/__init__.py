@@ -3,6 +3,7 @@
 from .base import Objective
 from .classification import ClassificationObjective
 from .custom import CustomObjective
+from .detection import DetectionObjective
 from .embedding import EmbeddingObjective
 from .multilabel import MultilabelObjective
 from .segmentation import SegmentationObjective
@@ -11,6 +12,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "classification": ClassificationObjective,
     "multilabel": MultilabelObjective,
     "segmentation": SegmentationObjective,
+    "detection": DetectionObjective,
     "embedding": EmbeddingObjective,
     "custom": CustomObjective,
 }

@@ -42,6 +42,8 @@ class Objective(ABC):
     prefers_random_start: ClassVar[bool] = False
     is_classifier: ClassVar[bool] = False  # Logits [N, C], and one class for each sample.
     is_dense: ClassVar[bool] = False  # One class for each pixel, so accuracy counts pixels.
+    has_dataset_metric: ClassVar[bool] = False  # It falls even after a sample's first success.
+    settings: ClassVar[tuple[str, ...]] = ()  # Options of this task alone, which are attributes.
     is_warp_invariant: ClassVar[bool] = False  # The labels hold for a shifted or resized input.
     compares_clean_loss: ClassVar[bool] = False  # The clean input may have the highest loss.
     # (output, labels) -> the mean loss of `adversarial_loss`, if the task has one.
@@ -100,6 +102,10 @@ class Objective(ABC):
     def get_reported_labels(self, output: Any, labels: Any) -> Any:
         """The labels as an evaluation records them."""
         return labels
+
+    def export_predictions(self, predictions: Any) -> Any:
+        """The result of `predict`, as `Result.predictions` shows it."""
+        return predictions
 
     def predict_like(self, output: Any, labels: Any) -> Any:
         """`predict`, in the form of the reported labels."""

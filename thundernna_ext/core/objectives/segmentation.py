@@ -26,7 +26,7 @@ class SegmentationObjective(Objective):
     output_kind = "dense"
     loss_names = ("margin", "ce")
     default_loss = "margin"
-    is_graded = is_dense = True
+    is_graded = is_dense = has_dataset_metric = True
 
     @staticmethod
     def compute_training_loss(logits: Tensor, labels: Tensor) -> Tensor:

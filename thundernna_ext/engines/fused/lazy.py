@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._native import private_api
+from ...core.boxes import DetectorOutput
 from ...core.errors import UnsupportedError
 from ...ops.activation import Activation
 from .convolution import Convolution, Geometry, Patchify
@@ -173,4 +174,6 @@ def materialize(value: Any) -> Any:
         return value.value
     if kind is tuple or kind is list:
         return kind(map(materialize, value))
+    if kind is DetectorOutput:
+        return kind._make(map(materialize, value))
     return {key: materialize(item) for key, item in value.items()} if kind is dict else value
