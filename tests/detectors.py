@@ -82,7 +82,7 @@ class CellDetector(nn.Module):
 
 
 def draw_cells(height, width, *objects):
-    """An image of 0.4 for `CellDetector` and its labels. An object is (row, column, class, value)."""
+    """An image of 0.4 and its labels. Each object is (row, column, class, value)."""
     image = torch.full((3, height, width), 0.4)
     for row, column, channel, value in objects:
         image[channel, 8 * row : 8 * row + 8, 8 * column : 8 * column + 8] = value

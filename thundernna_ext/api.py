@@ -94,8 +94,8 @@ class Attack:
         arguments = BatchArguments(labels, eps, targets, mask, indices, model_kwargs)
         if not is_image_list(images, self.options):
             return run_attack(self.model, self.options, images, arguments, False).adversarial
-        groups = group_by_size(images, self.options, arguments)
-        calls = (run_attack(self.model, self.options, *each[1:], False) for each in groups)
+        groups = group_by_size(self.model, images, self.options, arguments)
+        calls = (run_attack(g.session, self.options, g.images, g.arguments, False) for g in groups)
         return restore_order(groups, (call.adversarial for call in calls))
 
     def run(
@@ -113,12 +113,14 @@ class Attack:
         on which random numbers depend; the other keywords replace the options of the same name."""
         arguments = BatchArguments(labels, eps, targets, mask, indices, model_kwargs)
         if not is_image_list(images, self.options):
-            return self._run_batch(images, arguments)
-        groups = group_by_size(images, self.options, arguments)
-        return _merge_results(groups, [self._run_batch(*each[1:]) for each in groups])
+            return self._run_batch(self.model, images, arguments)
+        groups = group_by_size(self.model, images, self.options, arguments)
+        return _merge_results(
+            groups, [self._run_batch(g.session, g.images, g.arguments) for g in groups]
+        )
 
-    def _run_batch(self, images: Tensor, arguments: BatchArguments) -> Result:
-        call = run_attack(self.model, self.options, images, arguments, True)
+    def _run_batch(self, model: Any, images: Tensor, arguments: BatchArguments) -> Result:
+        call = run_attack(model, self.options, images, arguments, True)
         result, objective = Result.from_call(call), call.context.verifier.objective
         return replace(result, predictions=objective.export_predictions(result.predictions))
 
@@ -142,7 +144,7 @@ def _merge_results(groups: list[ImageGroup], parts: list[Result]) -> Result:
         "precision": ", ".join(dict.fromkeys(columns.pop("precision"))),
         "notes": tuple(dict.fromkeys(chain(*columns.pop("notes")))),
         "attacks": tuple(restore_order(groups, columns.pop("attacks"))),
-        "audit": max(filter(None, columns.pop("audit")), key=lambda e: e.escalated, default=None),
+        "audit": columns.pop("audit")[0],
     }
     for name, values in columns.items():
         rows = restore_order(groups, values)

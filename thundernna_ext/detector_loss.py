@@ -29,21 +29,22 @@ class DetectorBatch:
     @classmethod
     def create(
         cls,
+        model: Any,
         images: list[Tensor],
         labels: Any,
         options: AttackOptions,
-        perturb: Callable[[Tensor, BatchArguments], tuple[AttackContext, Tensor]],
+        perturb: Callable[[Any, Tensor, BatchArguments], tuple[AttackContext, Tensor]],
     ) -> Self:
         groups = []
-        for group in group_by_size(images, options, BatchArguments(labels)):
-            context, adversarial = perturb(group.images, group.arguments)
+        for group in group_by_size(model, images, options, BatchArguments(labels)):
+            context, adversarial = perturb(group.session, group.images, group.arguments)
             groups.append(group._replace(images=adversarial))
         parsed = unpack_detections(pack_labels("labels", labels, len(images)))
         given = labels if isinstance(labels, list | tuple) else [{}] * len(images)
         adapter, targets = context.engines.adapter, list(map(_create_target, given, parsed))
         return cls(adapter, groups, move_to_device(targets, adapter.device))
 
-    def compute_loss(self, criterion: Criterion | None) -> tuple[Tensor, Any]:
+    def compute_loss(self, criterion: Criterion | None) -> tuple[Any, Any]:
         """The loss and the model's output, or a list of its outputs for several image sizes."""
         modules, groups = self.adapter.inventory.modules, self.groups
         if any(map(get_family, modules)):

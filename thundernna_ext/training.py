@@ -140,7 +140,9 @@ def _create_batch(
     is_one_step = options.method in ("thundernna", "fgsm") and options.steps == 1
     is_fast_recipe = is_one_step and arguments.get("random_start") is not False
 
-    def perturb(images: Tensor, batch_arguments: BatchArguments) -> tuple[AttackContext, Tensor]:
+    def perturb(
+        model: Any, images: Tensor, batch_arguments: BatchArguments
+    ) -> tuple[AttackContext, Tensor]:
         own = replace(options, random_start=True) if is_fast_recipe else options
         if is_fast_recipe and own.step_size is None and not own.threat_model_type.is_discrete:
             own_eps = eps if batch_arguments.eps is None else batch_arguments.eps
@@ -150,8 +152,8 @@ def _create_batch(
         return call.context, _convert_to_model_input(call.context, call.adversarial)
 
     if options.task == "detection":
-        return DetectorBatch.create(list(images), labels, options, perturb)
-    context, adversarial = perturb(images, BatchArguments(labels))
+        return DetectorBatch.create(model, list(images), labels, options, perturb)
+    context, adversarial = perturb(model, images, BatchArguments(labels))
     adapter, objective = context.engines.adapter, context.verifier.objective
     # A criterion has an ignore_index of its own, so it gets the caller's values.
     ignore_index = options.ignore_index if criterion is None else None

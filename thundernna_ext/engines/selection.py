@@ -43,6 +43,8 @@ class EngineSelector:
         # Copies of a few samples may fill a batch as large as one that the model has been given.
         self.max_chunk_size = min(self.options.batch_size or 2**62, sizes[shape])
         self.chunk_size = self.max_chunk_size
+        if not self.is_splittable and adapter.session.batch_size:
+            self._limit_chunk_size(adapter.session.batch_size)
         if self.is_splittable and self.options.engine != "eager":
             self._limit_chunk_size(policy.get_chunk_size(codec.device, codec.sample_shape.numel()))
         self.entry: Any = None

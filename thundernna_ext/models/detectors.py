@@ -78,7 +78,7 @@ def run_detector(run: Callable[[], Any], x: Tensor, transform: Any) -> DetectorO
     output = call_foreign(transform, output) if callable(transform) else output
     detector = recorder.find_detector(output)
     if detector is not None and is_transformers_model(detector):
-        return _read_queries(output, detector.config.num_labels, sizes)  # type: ignore[union-attr]
+        return _read_queries(output, vars(detector)["config"].num_labels, sizes)
     output = convert_arrays(output, x.device) if detector is None else output
     if not _is_detection_list(output, len(x)):
         return _read_candidates(output, sizes)

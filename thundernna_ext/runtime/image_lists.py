@@ -11,12 +11,14 @@ from ..core.batch import select_rows
 from ..core.model_kwargs import ModelKwargs
 from ..core.objectives.labels import parse_class_labels
 from ..core.options import AttackOptions
+from ..models import ModelSession
 from ..ops.validation import validate_amount
 from .inputs import BatchArguments
 
 
 class ImageGroup(NamedTuple):
     rows: Tensor  # The images' indices in the list.
+    session: ModelSession  # If the model mixes samples or refuses a batch, it gets single images.
     images: Tensor
     arguments: BatchArguments
 
@@ -26,7 +28,7 @@ def is_image_list(images: Any, options: AttackOptions) -> bool:
 
 
 def group_by_size(
-    images: Sequence[Any], options: AttackOptions, arguments: BatchArguments
+    model: Any, images: Sequence[Any], options: AttackOptions, arguments: BatchArguments
 ) -> list[ImageGroup]:
     """Validates the per-image arguments, and slices them for each group."""
     rows_by_shape, count = defaultdict[Any, list[int]](list), len(images)
@@ -58,7 +60,14 @@ def group_by_size(
     for rows in map(torch.tensor, rows_by_shape.values()):
         batch = torch.stack([images[row].detach().as_subclass(Tensor) for row in rows])
         own_mask = _select_masks(mask, rows, count, batch)
-        groups.append(ImageGroup(rows, batch, select_rows(whole, rows)._replace(mask=own_mask)))
+        groups.append(
+            ImageGroup(
+                rows,
+                ModelSession(model, 1),
+                batch,
+                select_rows(whole, rows)._replace(mask=own_mask),
+            )
+        )
     return groups
 
 

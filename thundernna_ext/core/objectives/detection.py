@@ -24,7 +24,7 @@ _MIN_SCORE, _MAX_CANDIDATE_COUNT, _MAX_KEPT_COUNT = 0.001, 3000, 300  # Of our o
 _ABSENT_LOGIT = -1e4
 _HIDDEN_LOGIT = -4.0  # Below it, the loss stops rewarding a lower score.
 _CONFIDENT_LOGIT = 2.0  # Above it, the loss stops rewarding a higher score.
-_FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 1.0
+_FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 0.3
 
 
 class DetectionObjective(Objective):
