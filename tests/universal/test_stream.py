@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests import assets, toys
-from thundernna_ext import fit_universal
+from thundernna_ext import evaluate, fit_universal
 from thundernna_ext.evaluation import batches
 from thundernna_ext.universal.fitting import Fitter
 from thundernna_ext.universal.schedule import Schedule
@@ -96,6 +96,14 @@ def test_the_seed_decides_the_random_augmentation_too(worker_count):
         torch.manual_seed(global_seed)
         results.append(fit_linear(loader, norm="l2", epochs=2).values)
     assert torch.equal(*results)
+
+
+def test_the_generator_of_a_sampler_is_left_as_it_was():
+    state = (generator := torch.Generator().manual_seed(0)).get_state()
+    loader = DataLoader(TensorDataset(IMAGES, LABELS), 4, shuffle=True, generator=generator)
+    fit_linear(loader, epochs=2)
+    evaluate(toys.create_linear_model(6), loader, budgets=0.1, method="fgsm")
+    assert torch.equal(generator.get_state(), state)
 
 
 def test_a_stream_uses_few_minibatch_sizes():

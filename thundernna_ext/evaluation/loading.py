@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import batched, chain, islice
@@ -111,10 +112,23 @@ def _shard_by_key(
     return Shard(batches, sum(map(len, key_batches)), common_batch, dataset_size)
 
 
+@contextmanager
+def preserve_generators(batch_sampler: Any) -> Iterator[None]:
+    """Iterating a sampler advances its own generator, or else the global one."""
+    owners = batch_sampler, getattr(batch_sampler, "sampler", None)
+    generators = [torch.default_generator, *(getattr(each, "generator", None) for each in owners)]
+    states = [(each, each.get_state()) for each in generators if isinstance(each, torch.Generator)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
 def _list_key_batches(loader: DataLoader[Any], context: DistributedContext) -> list[list[Any]]:
     """Return the keys of all ranks' samples, without shuffling, padding or a dropped tail."""
     batch_sampler: Any = loader.batch_sampler
-    with torch.random.fork_rng(devices=[]):
+    with preserve_generators(batch_sampler):
         if type(batch_sampler) is BatchSampler:
             sampler: Any = batch_sampler.sampler
             is_sharded = isinstance(sampler, DistributedSampler) and context.world_size > 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from ..evaluation.distributed import DistributedContext
-from ..evaluation.loading import Shard, create_shard
+from ..evaluation.loading import Shard, create_shard, preserve_generators
 from .seeds import create_generator, draw_key
 
 
@@ -43,7 +43,7 @@ def _shuffle_loader(loader: Any, generator: torch.Generator) -> Any:
 def _shuffle_data_loader(loader: DataLoader[Any], generator: torch.Generator) -> DataLoader[Any]:
     """A custom batch sampler may group images by size, so its batches stay intact."""
     batch_sampler: Any = loader.batch_sampler
-    with torch.random.fork_rng(devices=[]):
+    with preserve_generators(batch_sampler):
         torch.default_generator.manual_seed(draw_key(generator))  # For a random sampler.
         if type(batch_sampler) is BatchSampler:
             keys = _shuffle_items(sorted(batch_sampler.sampler), generator)
