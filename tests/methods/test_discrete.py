@@ -173,6 +173,37 @@ def test_a_zero_gradient_does_not_hide_a_distance_within_max_eps(monkeypatch):
     assert (result.distance == 1).all()
 
 
+@pytest.mark.parametrize(("method", "eps"), [("cascade", 1), ("cascade", 5), ("square", 5)])
+def test_a_narrow_maximum_between_the_bounds_is_found(method, eps):
+    def model(x):
+        return F.pad(50 * (0.03**2 - (x[:, 0, 3, 3:4] - 0.7) ** 2), (1, 0))
+
+    images = torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(0)) / 2
+    options = {"eps": eps, "norm": "l0", "method": method, "seed": 0, "output": "logits"}
+    assert Attack(model, **options).run(images, [0] * 16).success.all()
+
+
+def test_a_patch_search_reaches_a_distant_region_of_its_mask():
+    def model(x):
+        offsets = x[:, 0] - 0.5
+        scores = offsets[:, -3:, -3:].sum((1, 2)) + 0.1 * offsets[:, :3, :3].sum((1, 2)) - 3
+        return F.pad(scores[:, None], (1, 0))
+
+    mask = torch.zeros(32, 32, dtype=torch.bool)
+    mask[:3, :3] = mask[-3:, -3:] = True
+    options = {"eps": 3, "norm": "patch", "method": "square", "steps": 1000, "seed": 0}
+    images = torch.full((12, 1, 32, 32), 0.5)
+    assert Attack(model, mask=mask, **options).run(images, [0] * 12).success.all()
+
+
+def test_a_patch_search_crosses_a_plateau():
+    def model(x):
+        return F.one_hot((x[:, 0, 0, 0] > 0.7).long(), 2) * 4.0
+
+    options = {"eps": 4, "norm": "patch", "method": "square", "steps": 1000, "seed": 0}
+    assert Attack(model, **options).run(torch.full((24, 1, 12, 12), 0.5), [0] * 24).success.all()
+
+
 def test_a_random_start_gives_a_patch_a_gradient():
     model, images, _ = create_problem()
     options = {"task": "custom", "loss": lambda output, clean: (output - clean).square().sum(1)}

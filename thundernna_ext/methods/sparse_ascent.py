@@ -4,7 +4,7 @@ in some steps of a random run, toward them."""
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -54,12 +54,17 @@ class SparseAscent(Method):
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         assert isinstance(threat_model, L0ThreatModel)
-        own: SparseState = state.method_state
         evaluation = oracle.evaluate(state)
         self.record_point_(state, oracle, evaluation, self.multiples[state.iteration] == 1)
         threat_model.update_(state, evaluation.grad)
+        self.move_(state, evaluation.grad, state.is_moving, threat_model)
+
+    def move_(
+        self, state: BatchState, grad: Any, is_moving: Tensor, threat_model: L0ThreatModel
+    ) -> None:
+        own: SparseState = state.method_state
         ascend_l0_(
-            *(state.x, own.average, evaluation.grad, state.is_moving, get_step_keys(state)),
+            *(state.x, own.average, grad, is_moving, get_step_keys(state)),
             *(state.origin, own.budget * self.multiples[state.iteration]),
             *(threat_model.low, threat_model.high, threat_model.channel_count),
         )
@@ -73,6 +78,20 @@ class SparseAscent(Method):
         self, state: BatchState, oracle: LossOracle, evaluation: LossEvaluation, is_feasible: Tensor
     ) -> None:
         self.track_(state, oracle, evaluation, is_feasible)
+
+
+class ValueBisection(SparseAscent):
+    """Keeps the positions of the first step, and halves each later one. It finds a maximum of the
+    loss between the bounds, which the other steps overshoot."""
+
+    def move_(
+        self, state: BatchState, grad: Any, is_moving: Tensor, threat_model: L0ThreatModel
+    ) -> None:
+        x, low, high = state.x.flatten(1), threat_model.low, threat_model.high
+        step = (high - low) * (2.0 ** (1 - state.iteration[:, None])).to(x.dtype)
+        moved = (x + step * grad.flatten(1).nan_to_num().sign()).clamp(low, high).view_as(state.x)
+        copy_where_(state.x, moved.where(state.x != state.origin, state.x), is_moving)
+        super().move_(state, grad, is_moving & (state.iteration == 1), threat_model)
 
 
 class ShrinkingSparseAscent(SparseAscent):

@@ -21,7 +21,7 @@ from .square import RandomSearch
 
 # A query changes the fraction `initial / (1 + SHRINK_RATE * sqrt(progress))` of the perturbation.
 SPARSE_FRACTION, PATCH_FRACTION, SHRINK_RATE = 0.3, 0.4, 20
-MOVE_PERIOD = 4  # Every fourth query moves the patch.
+MOVE_PERIOD = 4  # Every fourth query moves the patch, and every second move may go anywhere.
 
 
 @dataclass
@@ -43,14 +43,17 @@ class PatchSearchState(TensorBatch):
     accepted_loss: Tensor
     first_corner: Tensor  # [N, 2], like the next: the range of positions within the mask.
     last_corner: Tensor
+    position_counts: Tensor  # [N, H * W] int32: the running count of the positions in the mask.
 
 
 class _SupportSearch(RandomSearch):
+    is_acceptable = staticmethod(torch.gt)  # Of a query's loss and the accepted one.
+
     def score_proposal_(self, state: BatchState, oracle: LossOracle) -> tuple[Tensor, Tensor]:
         """Makes a query. Returns whether it is the best so far, and the fraction of steps done."""
         accepted_loss = state.method_state.accepted_loss
         loss = self.make_query_(state, oracle, accepted_loss)
-        is_accepted = state.is_moving & (loss > accepted_loss)
+        is_accepted = state.is_moving & self.is_acceptable(loss, accepted_loss)
         copy_where_(accepted_loss, loss, is_accepted)
         return is_accepted, state.iteration.double() / self.steps
 
@@ -73,6 +76,8 @@ class SparseSearch(_SupportSearch):
 class PatchSearch(_SupportSearch):
     """A query moves the patch, or sets a square of it to one color."""
 
+    is_acceptable = staticmethod(torch.ge)  # On a plateau, position and content change together.
+
     def create_state(self, state: BatchState, threat_model: ThreatModel) -> PatchSearchState:
         assert isinstance(threat_model, PatchThreatModel)
         low, high = threat_model.low, threat_model.high
@@ -86,9 +91,12 @@ class PatchSearch(_SupportSearch):
         fractions = ((state.x.flatten(1) - low) / (high - low)).nan_to_num_(0, 0, 0)
         proposal = PatchProposal(_shift_content(fractions, -top, -left, threat_model), top, left)
         accepted = PatchProposal._make(map(Tensor.clone, proposal))
-        return PatchSearchState(
-            proposal, accepted, torch.full_like(state.eps, -torch.inf), first, last
+        is_allowed = region.expand_as(state.x).reshape(proposal.content.shape).any(1).flatten(1)
+        counts, loss = (
+            is_allowed.cumsum(1, dtype=torch.int32),
+            torch.full_like(state.eps, -torch.inf),
         )
+        return PatchSearchState(proposal, accepted, loss, first, last, counts)
 
     def step_(self, state: BatchState, oracle: LossOracle, threat_model: ThreatModel) -> None:
         assert isinstance(threat_model, PatchThreatModel)
@@ -126,7 +134,12 @@ class PatchSearch(_SupportSearch):
 
         span = 0.75 * (1 - progress[:, None]) * (own.last_corner - own.first_corner) + 1
         moves = (uniform[:, :2] * span).round().long() * should_move[:, None]
-        moved = (torch.stack(corner, 1) + moves).clamp(own.first_corner, own.last_corner)
+        ranks = (uniform[:, :1].abs() * own.position_counts[:, -1:]).int() + 1
+        center, width = torch.searchsorted(own.position_counts, ranks), content.shape[3]
+        distant = torch.cat([center // width, center % width], 1) - side[:, None] // 2
+        is_distant = state.iteration[:, None] % (2 * MOVE_PERIOD) == 0
+        moved = distant.where(is_distant, torch.stack(corner, 1) + moves)
+        moved = moved.clamp(own.first_corner, own.last_corner)
         return PatchProposal(content, *moved.unbind(1))
 
 

@@ -65,14 +65,16 @@ def _apply_top_changes(
     return values.view_as(origin).where(is_changed.view_as(origin), origin)
 
 
+def _draw_reach(keys: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, 1]: the fraction of the distance to a bound that a step moves, and a random bool."""
+    uniform = random_uniform(keys + (len(low) << 32), 1).to(low.dtype)  # After the elements' own.
+    return (uniform.abs() / INTERIOR_FRACTION).clamp_max(1), uniform < 0
+
+
 def _move_toward_bounds(
-    center: Tensor, direction: Tensor, keys: Tensor | None, low: Tensor, high: Tensor
+    center: Tensor, direction: Tensor, reach: Tensor | float, low: Tensor, high: Tensor
 ) -> Tensor:
     bound = high.where(direction > 0, low)
-    if keys is None:
-        return bound
-    uniform = random_uniform(keys + (len(low) << 32), 1).to(low.dtype)  # After the elements' own.
-    reach = (uniform.abs() / INTERIOR_FRACTION).clamp_max(1)
     return (bound + (1 - reach) * (center - bound)).clamp(low, high)
 
 
@@ -100,7 +102,8 @@ def ascend_l0_eagerly_(
     noisy = perturb_gradient(grad, keys)
     copy_where_(average, MOMENTUM * average + (1 - MOMENTUM) * noisy, is_moving)
     slopes, center = average.flatten(1), origin.flatten(1)
-    values = _move_toward_bounds(center, slopes, keys, low, high)
+    reach = 1.0 if keys is None else _draw_reach(keys, low)[0]
+    values = _move_toward_bounds(center, slopes, reach, low, high)
     point = _apply_top_changes(values, slopes * (values - center), origin, eps, channel_count)
     copy_where_(x, point, is_moving)
 
@@ -120,7 +123,8 @@ def search_l0_eagerly_(
     channel_count: int,
 ) -> None:
     """Copies `x` to `accepted` where `is_accepted`, and writes the next proposal. That restores
-    about `fractions` [N] of the changed positions, at least one, and moves others at random."""
+    about `fractions` [N] of the changed positions, at least one, and moves others at random.
+    Half of the steps that stop short of the bounds adjust those positions' values instead."""
     copy_where_(accepted, x, is_accepted & is_moving)
     size, center = len(low) // channel_count, origin.flatten(1)
     is_changed = (accepted != origin).view(len(x), channel_count, size).any(1)
@@ -129,9 +133,17 @@ def search_l0_eagerly_(
     limit = priorities.amax(1).minimum((1 - fractions).to(x.dtype))
     is_kept = ((priorities > 0) & (priorities < limit[:, None])).repeat(1, channel_count)
     weights = (draw_heavy_tailed(keys, low, mask) / (high - low)).where(high > low, 0)
-    values = _move_toward_bounds(center, weights, keys, low, high)
+    (reach, is_negative), current = _draw_reach(keys, low), accepted.flatten(1)
+    values = _move_toward_bounds(center, weights, reach, low, high)
     gains = (weights * (values - center)).masked_fill(is_kept, KEPT_GAIN)
-    values = accepted.flatten(1).where(is_kept, values)
+    is_adjusting = is_negative & (reach < 1)
+    adjusted = _move_toward_bounds(current, weights, reach * reach, low, high)
+    values = current.where(
+        is_kept, adjusted.where(weights != 0, current).where(is_adjusting, values)
+    )
+    gains = gains.where(
+        ~is_adjusting, KEPT_GAIN * (priorities > 0).repeat(1, channel_count).to(gains)
+    )
     copy_where_(x, _apply_top_changes(values, gains, origin, eps, channel_count), is_moving)
 
 

@@ -117,6 +117,16 @@ struct SearchKernel : Rows<R> {
     const R max_priority = group.max<R>(0, size, 0, [=](int64_t i) { return priorities[i]; });
     const R limit = clamp(R(1 - fractions[row]), R(0), max_priority);
     const R reach = this->draw_reach(stream);
+    if (reach < 1 && stream.draw(box.row_size) < 0) {
+      this->apply_changes(group, row, [=](int64_t element, int64_t i) {
+        const R weight = weights[element], kept = accepted[element];
+        const R value =
+            move_toward_bound(kept, weight, reach * reach, box.low[element], box.high[element]);
+        const bool is_kept = (priorities[i] < limit) | (weight == 0);
+        return Change<R>{is_kept ? kept : value, priorities[i] > 0 ? R(kKeptGain) : R(0)};
+      });
+      return;
+    }
     this->apply_changes(group, row, [=](int64_t element, int64_t i) {
       const R center = origin[element], weight = weights[element], kept = accepted[element];
       const R value = move_toward_bound(center, weight, reach, box.low[element], box.high[element]);

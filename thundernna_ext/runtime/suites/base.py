@@ -128,8 +128,9 @@ class SuiteState:
             samples.clean_verdict = None
         # On a randomized model any unlucky draw would end the search.
         early_stop = not self.verifier.is_randomized
+        method_type = (changes := dict(changes)).pop("method_type", None)
         options = replace(self.context.options, early_stop=early_stop, **changes)
-        arguments = self.stage_count, expects_early_success, _SEARCH_QUORUM
+        arguments = self.stage_count, expects_early_success, _SEARCH_QUORUM, method_type
         return Stage(steering, options, samples, *arguments).run()
 
     def _merge_(

@@ -97,6 +97,8 @@ def _run_gradient_stages(state: SuiteState) -> list[GradientStages]:
         stages.run_escalation(_MISLEADING_FACTOR if is_approximate else 1)
         if not steering.prefix:
             stages.run_one_step()
+        if isinstance(state.context.codec.threat_model, L0ThreatModel):
+            stages.run_value_bisection()
     return all_stages
 
 

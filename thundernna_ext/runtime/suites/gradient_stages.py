@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.objectives.classification import ClassificationObjective
+from ...methods.sparse_ascent import ValueBisection
 from ..targets import rank_by_distance
 from .base import SuiteState
 from .steering import Steering
@@ -141,6 +142,10 @@ class GradientStages:
     def run_one_step(self) -> None:
         """It finds nothing more unless iterating on the gradient misleads."""
         self.attack(ONE_STEP_NAME, None, None, "fgsm", 1)
+
+    def run_value_bisection(self) -> None:
+        """Under L0, where every other stage favors the bounds."""
+        self.attack("screen", None, None, "pgd", SCREEN_STEPS, method_type=ValueBisection)
 
     def run_noise_tolerant(self) -> None:
         """Many small steps on every survivor, since noise blurs both gradients and ratios."""
