@@ -164,6 +164,17 @@ TABLES = {
         "Ours, half the gradients": "ours_half.seconds",
         "Success %, half": "ours_half.success",
     },
+    "detr": {
+        "Clean AP": "clean.ap",
+        **define_pair_columns("ap", "AP", "art", "ART"),
+        **define_speed_columns("art", "ART"),
+    },
+    "fastestdet": {"Clean AP": "clean.ap", "AP": "ours.ap", "Time": "ours.seconds"},
+    "detection_patch": {
+        "Recall %, clean": "clean.recall",
+        **define_pair_columns("recall", "Recall %", "random", "random"),
+        "Time": "ours.seconds",
+    },
     "union": {
         **define_speed_columns("separate", "Three runs"),
         **define_pair_columns("accuracy", "Worst case %", "separate", "three runs"),

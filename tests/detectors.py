@@ -127,7 +127,7 @@ def create_torchvision_detector(family):
     if family == "SSD":
         anchors = anchor_utils.DefaultBoxGenerator([[2]], scales=[0.3, 0.5])
         backbone.out_channels = [32]
-        return detection.SSD(backbone, anchors, (48, 48), 3, **common)
+        return detection.ssd.SSD(backbone, anchors, (48, 48), 3, **common)
     common |= {"min_size": 48, "max_size": 96}
     anchors = anchor_utils.AnchorGenerator(((8 if family == "FCOS" else 18,),), ((1.0,),))
     if family != "FasterRCNN":

@@ -120,13 +120,36 @@ def test_trades_attack_maximizes_the_divergence_like_a_hand_written_one():
         ({"recipe": "trades", "random_start": False}, "random_start=True"),
         ({"recipe": "trades", "method": "apgd_targeted"}, "pgd"),
         ({"recipe": "trades", "task": "multilabel"}, "classification"),
-        ({"task": "embedding"}, "your own loss"),
+        ({"task": "embedding"}, "pass criterion="),
     ],
 )
 def test_invalid_arguments_name_the_cause(options, message):
     model, images, labels = create_problem()
     with pytest.raises(ValueError, match=message):
         adversarial_loss(model, images, **{"labels": labels, "eps": 0.1, **options})
+
+
+@pytest.mark.parametrize("recipe", ["madry", "trades"])
+def test_a_criterion_replaces_the_cross_entropy(recipe):
+    model, images, labels = nn.Linear(6, 3), torch.rand(8, 6), torch.arange(8) % 3
+    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]), label_smoothing=0.1)
+    options = {"eps": 0.1, "recipe": recipe, "seed": 0}
+    plain, logits = adversarial_loss(model, images, labels, return_outputs=True, **options)
+    logits = model(images) if recipe == "trades" else logits
+    expected = plain - nn.CrossEntropyLoss()(logits, labels) + criterion(logits, labels)
+    actual = adversarial_loss(model, images, labels, criterion=criterion, **options)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_criterion_gets_the_original_masks_and_logits_of_their_size():
+    model, images = nn.Conv2d(1, 3, 2, stride=2), torch.rand(2, 1, 4, 4)
+    masks = torch.tensor([0, 1, 2, 9]).expand(2, 4, 4)
+    options = {"eps": 0, "task": "segmentation", "ignore_index": 9}
+    criterion = nn.CrossEntropyLoss(ignore_index=9)
+    torch.testing.assert_close(
+        adversarial_loss(model, images, masks, criterion=criterion, **options),
+        adversarial_loss(model, images, masks, **options),
+    )
 
 
 def test_a_list_of_models_is_refused():

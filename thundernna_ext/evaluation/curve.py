@@ -144,10 +144,13 @@ class CurveSearch:
 
     def minimize_detections(self, attack: Attack) -> None:
         """Attack every image at every budget: a false detection lowers AP in any image."""
-        rows = torch.arange(len(self.batch))
+        rows, verdicts = torch.arange(len(self.batch)), self.results.verdicts
         for index in range(self.first_index, len(self.budgets)):
             result = self._attack_at(attack, rows, index, None)
-            self.results.predictions[:, index] = result.predictions
+            self.results.predictions[:, index], is_masked = result.predictions, result.masked.cpu()
+            # Detections under the score threshold count toward AP, so a success can be masked too.
+            verdicts[is_masked[:, None] & (verdicts == Verdict.WRONG)] = Verdict.FOOLED
+            verdicts[is_masked, index] = Verdict.MASKED
 
     def _count_unbroken_budgets(self) -> Tensor:
         return (self.results.verdicts >= Verdict.MASKED).sum(1)
