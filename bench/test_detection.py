@@ -63,10 +63,10 @@ def run_art(model, images, labels, device, step_size=ART_STEP_SIZE):
             device_type="gpu" if device == "cuda" else "cpu",
         )
         del wrapper.forward  # ART has replaced it with one that reads the original DETR's layers.
-        is_object = np.equal(objects["iscrowd"], 0)
+        is_object = torch.tensor(objects["iscrowd"]) == 0
         target = {
-            "boxes": objects["boxes"].float().numpy()[is_object],
-            "labels": objects["labels"].numpy()[is_object],
+            "boxes": objects["boxes"].float()[is_object],
+            "labels": objects["labels"][is_object],
         }
         attack = ProjectedGradientDescent(
             estimator, eps=EPS, eps_step=step_size, max_iter=STEP_COUNT, verbose=False

@@ -141,6 +141,17 @@ def test_the_detections_are_those_of_the_returned_images(cells):
         assert torch.equal(packed[packed[:, 4] >= 0, 5], expected["scores"])
 
 
+def test_the_model_is_probed_once_for_all_image_sizes():
+    def count_passes(widths):
+        loader = [
+            tuple(zip(detectors.draw_cells(16, w, (0, 0, 0, 0.7)), strict=True)) for w in widths
+        ]
+        return evaluate(detectors.CellDetector(), loader, budgets=0.01, **OPTIONS).forward_passes
+
+    clean_and_final_passes, scored_points = 2, OPTIONS["steps"] + 1
+    assert count_passes([16, 24]) - count_passes([16]) == clean_and_final_passes + scored_points
+
+
 def test_without_labels_the_clean_precision_is_one(cells):
     result = evaluate(cells[0], [(cells[1],)], budgets=0.25, **OPTIONS)
     assert result.clean_ap == 1 and result.ap[0.25] < 0.1 and len(result.class_samples) == 3

@@ -116,6 +116,25 @@ def test_a_fast_engine_steers_a_detector_as_autograd_does():
     assert (torch.stack(fused.adversarial) == torch.stack(eager.adversarial)).float().mean() > 0.95
 
 
+def test_frozen_batch_norms_are_folded(monkeypatch):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    norm, cells, shapes = FrozenBatchNorm2d(3, eps=0.5), detectors.CellDetector(), []
+    norm.running_var.uniform_(0.4, 0.6), norm.bias.uniform_(-0.1, 0.1)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 3, padding=1), norm, cells)
+    forward = FrozenBatchNorm2d.forward
+    monkeypatch.setattr(
+        FrozenBatchNorm2d, "forward", lambda self, x: shapes.append(x.shape) or forward(self, x)
+    )
+    images = torch.rand(1, 3, 16, 16)
+    fused, eager = (
+        Attack(model, eps=0.03, engine=engine, **OPTIONS).run(images)
+        for engine in ("fused", "eager")
+    )
+    assert fused.engine.startswith("fused") and (1, 3, 1, 1) in shapes
+    assert (fused.adversarial == eager.adversarial).float().mean() > 0.99
+
+
 def test_a_transformers_detector_trains_on_its_own_loss():
     model, (images, _) = create_transformer("Detr"), detectors.draw_shapes(2, 0, (48, 56))
     labels = [

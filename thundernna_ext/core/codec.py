@@ -43,6 +43,8 @@ def _get_flat_bounds(
 class InputCodec:
     def __init__(self, images: Tensor, options: AttackOptions, device: torch.device) -> None:
         self.options, self.device, self.sample_shape = options, device, images.shape[1:]
+        # A model is tested once for each of these. Nearly every photo of a detector has a new size.
+        self.shape_key = images.shape[1 : 2 if options.task == "detection" else None]
         self.stored_dtype = images.dtype
         self.dtype = torch.float64 if images.dtype == torch.float64 else torch.float32
         self.is_quantized = self.stored_dtype != self.dtype

@@ -20,6 +20,7 @@ from .chain_tracing import trace_chain
 from .compiled import compile_scores, create_compiled_engine
 from .eager import AutogradEngine
 from .fused import FoldedWeights, fuse
+from .fused.frozen import is_frozen_batch_norm, replace_frozen_batch_norms
 from .profile import ModelProfile, profile_model
 from .scaled import ScaledEngine
 from .sequential import create_sequential_engine
@@ -120,8 +121,13 @@ def _create_fused(request: EngineRequest) -> Engine:
     is_supported = is_float32 and policy.can_fuse(request.create_sample())
     require(is_supported, "it needs a float32 model, on the CPU or CUDA")
 
+    frozen_types = set(filter(is_frozen_batch_norm, adapter.inventory.module_types))
+    modules = adapter.inventory.modules if frozen_types else []
+    layers = [each for each in modules if type(each) in frozen_types]
+
     def run_model(x: Tensor, model_kwargs: Kwargs) -> Any:
-        return adapter(codec.to_model_input(x), model_kwargs, may_overwrite=True)
+        with replace_frozen_batch_norms(layers):
+            return adapter(codec.to_model_input(x), model_kwargs, may_overwrite=True)
 
     weights, leading_weights = request.fold_weights(request.dtype), []
     if request.precision == "mixed":

@@ -92,7 +92,7 @@ class EngineSelector:
         options, codec = self.options, self.codec
         self.entry = entry = entry or get_cache_entry(adapter)
         signature: tuple[Any, ...] = (
-            *(codec.sample_shape, codec.dtype, options.mean, options.std, codec.scale is None),
+            *(codec.shape_key, codec.dtype, options.mean, options.std, codec.scale is None),
             *(options.task, adapter.spec.output, self.samples.model_kwargs is None),
         )
         if codec.device.type == "cuda":

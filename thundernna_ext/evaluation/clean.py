@@ -126,5 +126,5 @@ def create_clean_results(
         notes=notes,
         is_independent=context.spec.is_independent,
     )
-    batch.clean_output = output if objective.is_classifier else None
+    batch.clean_output = output if objective.is_classifier or options.task == "detection" else None
     return results

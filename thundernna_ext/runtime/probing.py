@@ -129,4 +129,4 @@ def validate_output_item(
 def _get_key(adapter: ModelAdapter, codec: InputCodec, is_batch: bool) -> tuple[Any, ...]:
     can_mix = is_batch and codec.options.batch_size != 1
     output = callable(adapter.output) or adapter.output
-    return codec.sample_shape, codec.device, adapter.dtype, adapter.kind, output, can_mix
+    return codec.shape_key, codec.device, adapter.dtype, adapter.kind, output, can_mix

@@ -25,6 +25,7 @@ _ABSENT_LOGIT = -1e4
 _HIDDEN_LOGIT = -4.0  # Below it, the loss stops rewarding a lower score.
 _CONFIDENT_LOGIT = 2.0  # Above it, the loss stops rewarding a higher score.
 _FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 0.3
+_BOX_WEIGHT = 5.0
 
 
 class DetectionObjective(Objective):
@@ -106,6 +107,7 @@ class DetectionObjective(Objective):
             is_eligible = (overlaps > _DETECTED_IOU + 0.1) | _is_nearest(overlaps)
             return loss + average(_raise_logits(others, is_eligible))
         # Average precision falls fastest when false detections outrank the objects.
+        loss = loss + _BOX_WEIGHT * average(_displace_boxes(output, labels, own_logits, is_near))
         top_logits, top_classes = logits.max(2)
         is_true = (is_near & (top_classes[:, None] == classes[..., None])).any(1)
         return loss + _FABRICATION_WEIGHT * _raise_highest(
@@ -191,6 +193,15 @@ def _lower_logits(logits: Tensor, is_selected: Tensor) -> Tensor:
 
 def _raise_logits(logits: Tensor, is_selected: Tensor) -> Tensor:
     return functional.logsigmoid(_pool_logits(logits, is_selected) - _CONFIDENT_LOGIT)
+
+
+def _displace_boxes(
+    output: DetectorOutput, labels: Tensor, own_logits: Tensor, is_near: Tensor
+) -> Tensor:
+    """[N, K]: a loss that lowers each object's overlap with the candidates that score most."""
+    corners = torch.cat([labels[..., :2], labels[..., 2:4].maximum(labels[..., :2] + 1)], 2)
+    weights = own_logits.detach().where(is_near, _ABSENT_LOGIT).softmax(2) * is_near
+    return -(weights * _compute_overlaps(corners, output.boxes)).sum(2)
 
 
 def _raise_highest(logits: Tensor) -> Tensor:
