@@ -6,7 +6,7 @@ import copy
 import hashlib
 import math
 from argparse import Namespace
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import batched, chain
@@ -46,21 +46,29 @@ class Job:
         self.threat_name = ""  # The norm, in a job that `split_threats` has made.
         # A factory must build the same model on every run and rank.
         torch.manual_seed(arguments.seed)
-        overrides = Overrides(arguments.size, arguments.mean, arguments.std)
+        overrides = Overrides(
+            arguments.size, arguments.mean, arguments.std, arguments.resize, arguments.checkpoint
+        )
         image = _read_first_image(dataset)
         classifier = load_classifier(arguments.model, device, overrides)
         classifier = replace(classifier, output=arguments.model_output or "auto")
         classifier, class_count = classifier.detect_channel_count(image, device)
-        names, ids = classifier.class_names, classifier.class_ids
+        names, ids = _select_class_names(classifier, class_count, dataset)
         if arguments.classes:
             is_upper_bound = classifier.returns_indices(image, device)
             names, ids = read_class_file(arguments.classes, class_count, is_upper_bound)
         self.classes = ClassIndex(class_count, names, ids)
-        self.labels = _read_labels(arguments, dataset, self.classes)
+        self.labels = _read_labels(arguments, dataset, self.classes, classifier.directory_order)
+        if arguments.fail_under_clean is not None and self.labels.values is None:
+            raise ValueError(
+                "--fail-under-clean needs labels: without them, clean accuracy is always 100%. "
+                "Use class directories or --labels"
+            )
         self.names = [dataset.names[index] for index in self.labels.indices]
         # Computed before `resizes` is set, so the checkpoint's probe depends on this image alone.
         self.first_image = convert_to_float(classifier.preprocess(image)).to(device)
         self.classifier = self._select_resizing(classifier)
+        dataset.notes += self.classifier.notes
         self.transfer_classifiers = {
             spec: self._load_other_classifier("--transfer-to", spec, overrides)
             for spec in arguments.transfer_to
@@ -80,6 +88,7 @@ class Job:
         self, classifier: Classifier, input_size: tuple[int, int] | None = None
     ) -> Classifier:
         """Resize every image unless all have the model's size, as the images that a run saves do.
+        A resize that --resize or the checkpoint specifies applies to those too.
 
         `input_size` is the size of all images if another model has preprocessed them.
         """
@@ -87,6 +96,17 @@ class Job:
         if size is None or input_size == size:
             return classifier
         is_uniform = not input_size and has_uniform_size(self.dataset, self.labels.indices, size)
+        if (
+            is_uniform
+            and classifier.specified_resize
+            and classifier.specified_resize[0] > min(size)
+        ):
+            note = (
+                "The images have the model's input size, and are resized and cropped as in the "
+                f"checkpoint's validation. To keep them unchanged, pass --resize {min(size)}."
+            )
+            notes = [*classifier.notes, *[note] * (not self.arguments.resize)]
+            return replace(classifier, resizes=True, notes=notes)
         return replace(classifier, resizes=not is_uniform)
 
     def _load_other_classifier(self, flag: str, spec: str, fallback: Overrides) -> Classifier:
@@ -188,13 +208,16 @@ class Job:
             files.update(ascii(name).encode())
         if self.labels.values is not None:
             files.update(self.labels.values.astype("<i8").data)
+        source = self.classifier.weight_source
         return {
             "command": self.arguments.command,
             "model": self.arguments.model,
             "weights": fingerprint.hash_weights(self.classifier, self.first_image),
+            "checkpoint": source and {"sha256": source.checksum, "location": source.location},
             "files": files.hexdigest(),
             "labels": self.labels.source,
             "size": self.classifier.size,
+            "resize": self.arguments.resize,
             "resized": self.classifier.resizes,
             "mean": self.classifier.mean,
             "std": self.classifier.std,
@@ -242,14 +265,30 @@ def _read_first_image(dataset: Dataset) -> Image.Image | Tensor:
     raise ValueError(f"none of the images in {dataset.path} can be read ({reason})")
 
 
-def _read_labels(arguments: Namespace, dataset: Dataset, classes: ClassIndex) -> labels.Labels:
+def _select_class_names(
+    classifier: Classifier, class_count: int, dataset: Dataset
+) -> tuple[Sequence[str], Sequence[str]]:
+    """Return the names and the ids. A checkpoint's head may have other classes than the
+    architecture's, even at the same count, so it gets their names only if the ids are in use."""
+    names, ids = classifier.class_names, classifier.class_ids
+    if not classifier.weight_source:
+        return names, ids
+    if len(ids) != class_count:
+        return (), ()
+    directories = (name.partition("/")[0] for name in dataset.names)
+    return () if set(ids).isdisjoint(directories) else names, ids
+
+
+def _read_labels(
+    arguments: Namespace, dataset: Dataset, classes: ClassIndex, directory_order: str | None
+) -> labels.Labels:
     if arguments.labels:
         return labels.read_table_labels(arguments.labels, dataset.names, classes)
     if arguments.no_labels:
         return labels.use_predictions(dataset.names)
     if isinstance(dataset, ArchiveDataset):
         return labels.read_archive_labels(dataset, classes)
-    return labels.read_directory_labels(dataset.names, classes)
+    return labels.read_directory_labels(dataset.names, classes, directory_order)
 
 
 def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:

@@ -27,7 +27,7 @@ class ClassIndex:
                 "--classes needs one line for each logit"
             )
         self.count = count
-        self.has_names = bool(names)
+        self.has_names, self.has_ids = bool(names), bool(ids)
         self.names = [name.split(",")[0].strip() for name in names] or list(map(str, range(count)))
         # In order of precedence: one class's name can be another's synonym.
         spellings_by_tier = [

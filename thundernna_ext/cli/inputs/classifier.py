@@ -14,6 +14,7 @@ from thundernna_ext import Attack
 from thundernna_ext.models import ModelSession
 
 from .images import convert_to_image, convert_to_tensor, get_size
+from .weight_loading import WeightSource
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,26 @@ class Classifier:
     class_ids: Sequence[str] = ()
     output: str = "auto"
     resizes: bool = False  # whether images that already have `size` are resized and cropped too
+    interpolation: int = Image.Resampling.BILINEAR
+    # The resize that --resize or the checkpoint specifies: its length, and the side that gets it.
+    specified_resize: tuple[int, str] | None = None
+    weight_source: WeightSource | None = None  # from --checkpoint
+    directory_order: str | None = "lexicographic"  # of the classes in training; None if unknown
+    notes: Sequence[str] = ()
+
+    def resize_short_side(self, length: int) -> Classifier:
+        """Return the classifier that resizes the short side to `length`, then crops the center."""
+        from torchvision.transforms import CenterCrop, Compose, Resize
+
+        if not self.size:
+            raise ValueError("--resize needs --size, since the model declares no input size")
+        if length < min(self.size):
+            raise ValueError(
+                f"--resize {length} is smaller than the {self.size[0]}x{self.size[1]} input that "
+                f"is cropped from it; pass at least {min(self.size)}, or a smaller --size"
+            )
+        resize = Compose([Resize(length, self.interpolation), CenterCrop(self.size)])
+        return replace(self, resize=resize, specified_resize=(length, "the short side"))
 
     def preprocess(self, image: Image.Image | Tensor) -> Tensor:
         """Return [C, H, W]."""
@@ -36,6 +57,8 @@ class Classifier:
             if not needs_resize and len(image) in (1, self.channel_count):
                 return image.expand(self.channel_count or -1, -1, -1)
             image = convert_to_image(image).convert("RGB")
+        if self.channel_count == 1 and self.specified_resize:
+            image = image.convert("L")  # Training pipelines convert first, which rounds otherwise.
         if self.size and needs_resize:
             if self.resize:
                 image = self.resize(image)
@@ -77,11 +100,16 @@ class Classifier:
     def describe_preprocessing(self) -> str:
         if not self.size:
             geometry = "not resized, since the model declares no input size"
+        elif self.resizes and self.specified_resize:
+            geometry = "all resized to {} on {}, then cropped to the central {}x{}".format(
+                *self.specified_resize, *self.size
+            )
         elif self.resizes:
             geometry = "all resized to the model's {}x{}".format(*self.size)
         else:
             geometry = "not resized or cropped, since all have the model's {}x{}".format(*self.size)
+        weights = f"; {self.weight_source.describe()}" if self.weight_source else ""
         if not self.mean:
-            return f"{geometry}; not normalized"
+            return f"{geometry}; not normalized{weights}"
         mean, std = ([round(value, 4) for value in each or ()] for each in (self.mean, self.std))
-        return f"{geometry}; mean {mean}, std {std}"
+        return f"{geometry}; mean {mean}, std {std}{weights}"

@@ -1,5 +1,6 @@
 """Each image's label: from a table, class directories or an array, or none."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -85,8 +86,13 @@ def read_archive_labels(archive: ArchiveDataset, classes: ClassIndex) -> Labels:
     return Labels("array", np.arange(image_count), values[inverse])
 
 
-def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
-    """The first directory of each path is its class. A flat directory has no labels."""
+def read_directory_labels(
+    names: Sequence[str], classes: ClassIndex, order: str | None = "lexicographic"
+) -> Labels:
+    """The first directory of each path is its class. A flat directory has no labels.
+
+    `order` is how training numbered the directories: "lexicographic", "natural" or None if unknown.
+    """
     top_level = [name for name in names if "/" not in name]
     directories = sorted({name.partition("/")[0] for name in names if "/" in name})
     if not directories:
@@ -94,9 +100,21 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
     indices = {directory: classes.find_class(directory) for directory in directories}
     unknown = [directory for directory, index in indices.items() if index is None]
     # Numbered directories such as 1..10 have two sort orders, and a known name may contradict it.
-    can_use_sort_order = len(directories) == classes.count and not any(
-        indices[directory] not in (None, index) or (directory in unknown and directory.isdecimal())
-        for index, directory in enumerate(directories)
+    is_complete = len(directories) == classes.count
+    can_use_sort_order = (
+        order == "lexicographic"
+        and is_complete
+        and not any(
+            indices[directory] not in (None, index)
+            or (directory in unknown and directory.isdecimal())
+            for index, directory in enumerate(directories)
+        )
+    )
+    # Without --num-classes, timm trains the first logits of the architecture's default head.
+    is_default_head = classes.has_ids and len(directories) < classes.count
+    is_unmatched = unknown == directories
+    is_timm_order = order == "natural" and (
+        (is_unmatched or not classes.has_names) if is_complete else is_unmatched and is_default_head
     )
     if 2 * len(top_level) >= len(names):
         if len(directories) == len(unknown) == 1:
@@ -106,7 +124,11 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
             f"({abbreviate_list(top_level)}); move them, or pass --labels CSV or --no-labels"
         )
     notes = []
-    if unknown:
+    if is_timm_order:
+        if not is_complete:
+            notes = [f"The class directories are taken as the first of {classes.count} classes."]
+        indices = _number_directories(sorted(directories, key=_create_natural_key), classes)
+    elif unknown:
         if not can_use_sort_order:
             raise ValueError(
                 f"the directories {abbreviate_list(unknown)} are not among the model's "
@@ -114,14 +136,26 @@ def read_directory_labels(names: Sequence[str], classes: ClassIndex) -> Labels:
                 f"{classes.count - 1}), or pass --classes FILE, --labels CSV, or --no-labels if "
                 "they are not classes"
             )
-        indices = {directory: index for index, directory in enumerate(directories)}
+        indices = _number_directories(directories, classes)
         notes = ["Class directories are numbered in sort order, as in torchvision's ImageFolder."]
-        if not classes.has_names:
-            classes.names = directories
+        if directories != sorted(directories, key=_create_natural_key):
+            notes[0] += " timm orders these differently; --classes FILE sets the order."
     values = np.array([indices.get(name.partition("/")[0], UNLABELED) for name in names])
     labels = _select_labeled("folders", values, names, "Images outside the class directories")
     labels.notes += notes
     return labels
+
+
+def _number_directories(directories: list[str], classes: ClassIndex) -> dict[str, int | None]:
+    """Return each directory's index, and name the classes after them unless they have names."""
+    if not classes.has_names:
+        classes.names[: len(directories)] = directories
+    return {directory: index for index, directory in enumerate(directories)}
+
+
+def _create_natural_key(name: str) -> list[int | str]:
+    """timm's sort key: case is ignored, and digits compare as numbers."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
 
 
 def _select_labeled(source: str, values: np.ndarray, names: Sequence[str], subject: str) -> Labels:

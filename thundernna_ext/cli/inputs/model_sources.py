@@ -1,6 +1,7 @@
 """Loads a model by name from timm, torchvision, Hugging Face or a Python file."""
 
 import importlib.util
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,17 +14,24 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from . import architectures
 from .classifier import Classifier
 from .images import convert_to_image
+from .user_weights import apply_weights, list_caveats
+from .weight_file import WeightFile, read_weight_file
+
+RESIZED_SIDES = {"center": "the short side", "squash": "both sides", "border": "the long side"}
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """The values of --size, --mean and --std."""
+    """The values of --size, --mean, --std, --resize and --checkpoint."""
 
     size: int | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    resize: int | None = None
+    checkpoint: Path | None = None
 
     def create_classifier(self, network: Callable[..., Any]) -> Classifier:
         size = (self.size, self.size) if self.size else None
@@ -35,9 +43,12 @@ def load_classifier(
 ) -> Classifier:
     """`overrides` replace a model's own configuration; `fallback` applies if it has none."""
     source, _, name = spec.partition(":")
+    weights = read_weight_file(overrides.checkpoint) if overrides.checkpoint else None
     if source in HUB_LOADERS and name:
+        if weights:
+            name = architectures.resolve_model_name(source, name, weights)
         try:
-            classifier = HUB_LOADERS[source](name, overrides.size)
+            classifier = HUB_LOADERS[source](name, overrides.size, weights)
         except RuntimeError as error:  # timm raises it for an unknown name
             raise ValueError(f"cannot load {spec}: {error}") from error
     else:
@@ -49,6 +60,12 @@ def load_classifier(
             )
         network = _call_factory(Path(file), factory)
         classifier = _configure_factory_model(network, overrides.size, fallback or overrides)
+        if weights:
+            classifier = apply_weights(classifier, weights, "Check the factory's architecture.")
+    if weights:
+        classifier = replace(classifier, notes=list(list_caveats(classifier, bool(overrides.mean))))
+    if overrides.resize:
+        classifier = classifier.resize_short_side(overrides.resize)
     if overrides.mean:
         classifier = replace(classifier, mean=overrides.mean, std=overrides.std)
     elif classifier.channel_count == 1 and classifier.mean and classifier.std:
@@ -121,25 +138,34 @@ def _find_timm_config_mismatch(network: Any) -> str | None:
     return None
 
 
-def _load_timm_model(name: str, size: int | None) -> Classifier:
+def _load_timm_model(name: str, size: int | None, weights: WeightFile | None) -> Classifier:
     import timm
 
+    if weights:
+        network = architectures.create_timm_network(name, weights, size)
+        recorded = architectures.get_timm_arguments(weights)
+        return apply_weights(_configure_timm_model(network, size, recorded), weights)
     network = timm.create_model(name, pretrained=True)
     _count_timm_classes(network)
     return _configure_timm_model(network, size)
 
 
-def _configure_timm_model(network: Any, size: int | None) -> Classifier:
+def _configure_timm_model(
+    network: Any, size: int | None, recorded: dict[str, Any] | None = None
+) -> Classifier:
+    """`recorded` holds the arguments of timm's train.py, which replace the model's defaults."""
     from timm.data import create_transform, infer_imagenet_subset, resolve_model_data_config
+    from timm.data.transforms import str_to_pil_interp
 
-    config = resolve_model_data_config(network)
+    config = resolve_model_data_config(network, recorded)
     if size:
         config["input_size"] = (config["input_size"][0], size, size)
     transform = create_transform(**config, normalize=False)
     names, ids = network.pretrained_cfg.get("label_names") or (), ()
     if not names and (subset := infer_imagenet_subset(network)):
         names, ids = get_imagenet_classes(subset)
-    stem = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    stem = architectures.find_stem(network)
+    length = math.floor(min(config["input_size"][1:]) / config["crop_pct"])
     return Classifier(
         network,
         config["mean"],
@@ -149,10 +175,12 @@ def _configure_timm_model(network: Any, size: int | None) -> Classifier:
         channel_count=1 if stem and stem.in_channels == 1 else None,
         class_names=names,
         class_ids=ids,
+        interpolation=str_to_pil_interp(config["interpolation"]),
+        specified_resize=(length, RESIZED_SIDES[config["crop_mode"]]) if recorded else None,
     )
 
 
-def _load_torchvision_model(name: str, size: int | None) -> Classifier:
+def _load_torchvision_model(name: str, size: int | None, file: WeightFile | None) -> Classifier:
     from torchvision import models, transforms
 
     architecture, _, tag = name.partition(".")
@@ -163,17 +191,42 @@ def _load_torchvision_model(name: str, size: int | None) -> Classifier:
     if weights is None:
         raise ValueError(f"{architecture} has the weights {', '.join(choices)}, not {tag!r}")
     preset = weights.transforms()
+    if recorded := architectures.get_torchvision_arguments(file) if file else {}:
+        preset = weights.transforms(
+            crop_size=recorded["val_crop_size"],
+            resize_size=recorded["val_resize_size"],
+            interpolation=transforms.InterpolationMode(recorded["interpolation"]),
+        )
     size = size or preset.crop_size[0]
     short_side = round(preset.resize_size[0] * size / preset.crop_size[0])
     resize = transforms.Compose(
         [transforms.Resize(short_side, preset.interpolation), transforms.CenterCrop(size)]
     )
-    network = models.get_model(architecture, weights=weights)
-    names, ids = _add_imagenet_synonyms(weights.meta["categories"])
-    return Classifier(network, preset.mean, preset.std, (size, size), resize, 3, names, ids)
+    if file:
+        network = architectures.create_torchvision_network(architecture, file, size)
+    else:
+        network = models.get_model(architecture, weights=weights)
+    stem = architectures.find_stem(network)
+    classifier = Classifier(
+        network,
+        preset.mean,
+        preset.std,
+        (size, size),
+        resize,
+        stem.in_channels if stem else 3,
+        *_add_imagenet_synonyms(weights.meta["categories"]),
+        interpolation=Image.Resampling[preset.interpolation.name],
+        specified_resize=(short_side, "the short side") if recorded else None,
+    )
+    return apply_weights(classifier, file) if file else classifier
 
 
-def _load_hugging_face_model(name: str, size: int | None) -> Classifier:
+def _load_hugging_face_model(name: str, size: int | None, weights: WeightFile | None) -> Classifier:
+    if weights:
+        raise ValueError(
+            "--checkpoint applies to timm:, torchvision: and file.py: models; save a transformers "
+            "model and its processor with save_pretrained(DIR), and pass --model hf:DIR"
+        )
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     network, loading_info = AutoModelForImageClassification.from_pretrained(
@@ -213,6 +266,7 @@ def _load_hugging_face_model(name: str, size: int | None) -> Classifier:
         (lambda image: convert_to_image(process(image) * std + mean)) if is_resized else None,
         1 if is_gray else 3,
         *_add_imagenet_synonyms(labels),
+        interpolation=int(getattr(processor, "resample", Image.Resampling.BILINEAR)),
     )
 
 
@@ -248,7 +302,7 @@ def _add_imagenet_synonyms(names: Sequence[str]) -> tuple[Sequence[str], Sequenc
     return ([*extra, *known], [*extra, *ids]) if is_imagenet else (names, ())
 
 
-HUB_LOADERS: dict[str, Callable[[str, int | None], Classifier]] = {
+HUB_LOADERS: dict[str, Callable[[str, int | None, WeightFile | None], Classifier]] = {
     "timm": _load_timm_model,
     "torchvision": _load_torchvision_model,
     "hf": _load_hugging_face_model,

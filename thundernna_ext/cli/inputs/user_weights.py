@@ -1,0 +1,46 @@
+"""Gives a classifier the weights of a `--checkpoint`, and lists what the file leaves open."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from . import architectures
+from .classifier import Classifier
+from .discovery import abbreviate_list
+from .weight_file import WeightFile
+from .weight_loading import load_weights
+
+MISMATCH_REMEDY = (
+    "Check --model and, for a position embedding, --size. For a modified architecture, pass "
+    "--model file.py:factory with this --checkpoint."
+)
+
+
+def apply_weights(
+    classifier: Classifier, weights: WeightFile, remedy: str = MISMATCH_REMEDY
+) -> Classifier:
+    if not isinstance(classifier.network, nn.Module):
+        raise ValueError("--checkpoint needs a factory that returns an nn.Module")
+    source = load_weights(classifier.network, weights, remedy)
+    order: str | None = classifier.directory_order
+    if recorded := architectures.get_timm_arguments(weights):
+        # Any other dataset of timm's, or a class map, numbers the classes itself.
+        orders = {"": "natural", "folder": "natural", "torch/image_folder": order}
+        order = None if recorded.get("class_map") else orders.get(recorded.get("dataset") or "")
+    return replace(classifier, weight_source=source, directory_order=order)
+
+
+def list_caveats(classifier: Classifier, has_mean_override: bool) -> Iterator[str]:
+    if classifier.weight_source and (keys := classifier.weight_source.ignored_keys):
+        yield f"The checkpoint's tensors outside the model are not used: {abbreviate_list(keys)}."
+    if classifier.mean and not (classifier.specified_resize or has_mean_override):
+        yield (
+            "The normalization is the architecture's default, and not from the checkpoint. If "
+            "training used other preprocessing, pass --mean, --std, --size and --resize."
+        )
+    if getattr(classifier.network, "transform_input", False):
+        yield (
+            "The model has transform_input=True, as torchvision's pretrained one does. If it was "
+            "trained without, build it in --model file.py:factory."
+        )
