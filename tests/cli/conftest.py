@@ -111,10 +111,10 @@ def run_with_hook(run_cli, monkeypatch):
         raise KeyboardInterrupt
 
     def run(*arguments, hook=interrupt, **options):
-        def attack_batch(job, batch, example_counts, original=pipeline.attack_batch):
+        def attack_batch(job, batch, quotas, original=pipeline.attack_batch):
             if min(batch) == 8:
                 hook()
-            return original(job, batch, example_counts)
+            return original(job, batch, quotas)
 
         with monkeypatch.context() as patch:
             patch.setattr(pipeline, "attack_batch", attack_batch)

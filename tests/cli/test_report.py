@@ -16,7 +16,7 @@ from .conftest import ONE_STEP, get_model_spec, predict_class, save_noise
 def test_report_is_self_contained(run_cli, image_directory):
     report = run_cli("attack", image_directory, eps="32/255").report
     assert report.count("<svg") == 1 and report.count('<img src="data:image/jpeg') == 6 * 3
-    assert "A budget is the most" in report and "amplified by the factor" in report
+    assert "A budget is the most" in report and "amplified" in report
     assert not re.findall(r'(?:src|href)="(?!data:|#)|<script|@import|url\((?!#)', report)
 
 
@@ -38,19 +38,18 @@ def test_masked_images_make_every_accuracy_a_range(run_cli, image_directory):
     run = run_cli("evaluate", image_directory, *options)
     assert run.status == 1 and run.results["budgets"][0]["accuracy_range"] == [0, 1]
     assert "is 0.0% to 100.0% at a budget of 4/255" in run.text
-    assert "<td>0.0% to 100.0%</td>" in run.report.split("Weakest classes")[1]
+    assert "<td>0.0% to 100.0%</td>" in run.report and "Weakest classes" not in run.report
 
 
-def test_weakest_classes_leave_out_small_ones(run_cli, image_directory, tmp_path):
-    paths = sorted(image_directory.iterdir())
-    label = predict_class(paths[0])
-    for index in range(10):
-        save_noise(tmp_path / f"classes/{label}/{index}.png", seed=0)
-    save_noise(tmp_path / f"classes/{(label + 1) % 12}/misclassified.png", seed=0)
-    report = run_cli("evaluate", tmp_path / "classes", *ONE_STEP).report
+def test_weakest_classes_leave_out_small_and_strong_ones(run_cli, image_directory, tmp_path):
+    label = predict_class(image_directory / "00.png")
+    weak, small = (label + 1) % 12, (label + 2) % 12
+    for directory, count in (label, 20), (weak, 10), (small, 1):
+        for index in range(count):
+            save_noise(tmp_path / f"classes/{directory}/{index}.png", seed=0)
+    report = run_cli("evaluate", tmp_path / "classes", *ONE_STEP, eps="0.01/255").report
     section = report.split("Weakest classes")[1].split("<h2>")[0]
-    assert re.findall(r"<tr><th>(\d+)</th><td>(\d+)", section) == [(str(label), "10")]
-    assert "fewer than 10 images are left out: 1" in section
+    assert re.findall(r"<tr><th>(\d+)</th><td>(\d+)", section) == [(str(weak), "10")]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_each_threat_equals_a_separate_run(run_threats, run_cli, image_directory
     for text in (run.text, run.report):
         assert f"is {worst_case['accuracy']:.1%} in the worst case of 3 threats" in text
     assert run.report.count("<svg") == 1 and run.report.count("<figure>") == 2 * 2 * 3
-    assert "L2: the Euclidean length" in run.report
+    assert "a Euclidean length of 0.17" in run.report
 
     assert run_threats(*ONE_STEP, "--overwrite").status == 0
     assert not (run.out / "images").exists()
@@ -72,7 +72,7 @@ def test_saved_images_keep_whole_number_budgets(run_threats, image_directory):
     )
     assert values.sum((1, 2, 3)).max() == 3 and pixels.any(1).sum((1, 2)).max() == 2
     assert max(np.ptp(np.argwhere(each), 0).max() for each in patches.any(1) if each.any()) == 1
-    assert "Patch: the side" in run.report and "amplified" not in run.report
+    assert "one square of 2x2 pixels" in run.report and "amplified" not in run.report
 
 
 def test_an_interrupted_run_resumes_with_the_same_threats_only(

@@ -18,7 +18,7 @@ from .pipeline import (
     report_model_errors,
     split_shard,
 )
-from .reporting.examples import EXAMPLE_COUNT
+from .reporting.examples import create_quota
 from .storage.checkpoint import Checkpoint
 from .storage.directory import OutputDirectory
 from .storage.records import Records, merge_records
@@ -39,7 +39,7 @@ class RecordedSurvivors:
         self, job: Job, checkpoint: Checkpoint, records: Records, encoders: Executor
     ) -> None:
         self.job, self.checkpoint, self.records, self.encoders = job, checkpoint, records, encoders
-        self.evaluator = job.series[0].evaluator
+        self.evaluator, self.quota = job.series[0].evaluator, create_quota(job, records.examples)
 
     def list_survivors(self) -> np.ndarray:
         if not self.records.columns:
@@ -98,9 +98,8 @@ class RecordedSurvivors:
         updates.columns = earlier.columns | updates.columns
         images: dict[str, torch.Tensor] = {}
         if follow_up.continuation is not None and len(rows[1]):
-            example_count = EXAMPLE_COUNT - len(self.records.examples)
             fooled = [results.select(rows[1])]
-            records, images = create_records(job, pixels[rows[1]], fooled, example_count)
+            records, images = create_records(job, pixels[rows[1]], fooled, self.quota)
             updates.update(records)
         for name, each in zip(("is_attacked", "is_fooled"), rows, strict=True):
             updates.columns[name] = np.isin(np.arange(len(results)), each.numpy())

@@ -11,6 +11,7 @@ from thundernna_ext import Attack
 from .job import Job
 from .pipeline import group_by_shape
 from .reporting.examples import create_tiles
+from .reporting.selection import select_diverse
 from .series import Series
 from .storage.records import Records
 
@@ -25,21 +26,37 @@ def profile_methods(job: Job, records: Records) -> list[dict[str, Any]]:
     pixels = torch.stack(list(group.values())).to(job.device)
     group_rows = columns["index"].searchsorted(list(group))
     labels = torch.tensor(columns["label"][group_rows], device=job.device)
+    samples = [] if job.arguments.no_examples else _load_grid_samples(job, records)
     return [
-        _profile_method(job, series, job.convert_to_inputs(pixels, series.space), labels)
+        _profile_method(job, series, job.convert_to_inputs(pixels, series.space), labels, samples)
         for series in job.series
         if series.space == job.series[0].space
     ]
 
 
-def _profile_method(job: Job, series: Series, images: Tensor, labels: Tensor) -> dict[str, Any]:
+def _load_grid_samples(job: Job, records: Records) -> list[tuple[Tensor, int]]:
+    """Images of different classes and their labels; misclassified ones only if all are."""
+    indices, labels = records.columns["index"], records.columns["label"].tolist()
+    candidates = (records.columns["clean"] == labels).nonzero()[0].tolist() or range(len(labels))
+    rows = select_diverse(candidates, labels.__getitem__, GRID_ROW_COUNT)
+    batch = job.load_images(indices[rows])
+    return [
+        (pixels.to(job.device), labels[row])
+        for row, pixels in zip(rows, batch.values(), strict=True)
+        if isinstance(pixels, Tensor)
+    ]
+
+
+def _profile_method(
+    job: Job, series: Series, images: Tensor, labels: Tensor, samples: list[tuple[Tensor, int]]
+) -> dict[str, Any]:
     budgets = series.evaluator.budgets
     attack = Attack(job.classifier.network, **series.evaluator.options | {"early_stop": False})
     eps = torch.tensor([0, *budgets], dtype=torch.float64)
     grid = []
-    for image, label in zip(images[:GRID_ROW_COUNT], labels, strict=False):
-        copies = image.expand(len(eps), *image.shape)
-        adversarial = attack.run(copies, label.expand(len(eps)), eps=eps).adversarial
+    for image, label in samples:
+        copies = job.convert_to_inputs(image, series.space).expand(len(eps), *image.shape)
+        adversarial = attack.run(copies, labels.new_full([len(eps)], label), eps=eps).adversarial
         pixels = job.convert_to_pixels(adversarial, series.space)
         grid.append(create_tiles(job, pixels, attack.logits(adversarial)))
 
@@ -50,6 +67,7 @@ def _profile_method(job: Job, series: Series, images: Tensor, labels: Tensor) ->
         durations.append(time.perf_counter() - start_time)
     return {
         "method": series.method,
+        "space": series.space,
         "budgets": budgets,
         "grid": grid,
         "seconds": min(durations) * TIMED_IMAGE_COUNT / len(images),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,7 +20,8 @@ from thundernna_ext.evaluation.driver import evaluate_threats
 
 from .inputs.images import encode_losslessly
 from .job import Batch, Job
-from .reporting.examples import EXAMPLE_COUNT, create_examples
+from .reporting.examples import create_examples, create_quota
+from .reporting.selection import ExampleQuota
 from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
 from .storage.records import Batching, Records, join_threats, merge_records
@@ -30,7 +31,9 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
     """Attack this rank's shard of the images that the checkpoint does not hold yet."""
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
-    example_counts = Counter(each.get("threat", "") for each in finished.examples)
+    quotas = {
+        each.threat_name: create_quota(each, finished.examples) for each in job.split_threats()
+    }
     batching = _select_batching(job, context, finished)
     job.batch_size = batching.batch_size
     # The batches of an uninterrupted run, less the finished images.
@@ -42,7 +45,7 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
 
     def attack_next(batch: Batch) -> tuple[Records, dict[str, Tensor]]:
-        records, adversarial = attack_batch(job, batch, example_counts)
+        records, adversarial = attack_batch(job, batch, quotas)
         records.batching = batching
         return records, adversarial
 
@@ -119,10 +122,10 @@ def group_by_shape(batch: Batch) -> list[dict[int, Tensor]]:
 
 
 def attack_batch(
-    job: Job, batch: Batch, example_counts: Counter[str]
+    job: Job, batch: Batch, quotas: dict[str, ExampleQuota]
 ) -> tuple[Records, dict[str, Tensor]]:
-    """Return the batch's records, and the images to save by name. Update `example_counts`, which
-    counts the run's examples by `Job.threat_name`."""
+    """Return the batch's records, and the images to save by name. Update `quotas`, which
+    are keyed by `Job.threat_name`."""
     parts = [Records(skipped={i: each for i, each in batch.items() if isinstance(each, str)})]
     adversarial: dict[str, Tensor] = {}
     for group in group_by_shape(batch):
@@ -132,10 +135,8 @@ def attack_batch(
         for position, threat_job in enumerate(job.split_threats()):
             name = threat_job.threat_name
             own_results = [all_results[position]] if name else all_results
-            example_count = EXAMPLE_COUNT - example_counts[name]
-            records, images = create_records(threat_job, pixels, own_results, example_count)
+            records, images = create_records(threat_job, pixels, own_results, quotas[name])
             records_by_name[name] = records
-            example_counts[name] += len(records.examples)
             adversarial |= images
         records = join_threats(records_by_name)
         # The images that the model must see together share a value.
@@ -147,14 +148,14 @@ def attack_batch(
 
 
 def create_records(
-    job: Job, pixels: Tensor, all_results: list[SampleResults], example_count: int
+    job: Job, pixels: Tensor, all_results: list[SampleResults], quota: ExampleQuota
 ) -> tuple[Records, dict[str, Tensor]]:
     records, results = Records.from_results(all_results), all_results[0]
     if job.transfer_classifiers:
         records.columns["transfer_clean"] = _classify_transferred(job, pixels).numpy()
         records.columns["transfer"] = _classify_transferred(job, results.adversarial).numpy()
     if len(job.series) == 1:
-        records.examples = create_examples(job, pixels, results, example_count)
+        records.examples = create_examples(job, pixels, results, quota)
     if not job.output_names:
         return records, {}
     names = map(job.get_output_name, results.indices.tolist())

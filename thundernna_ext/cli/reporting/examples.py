@@ -4,6 +4,7 @@ import base64
 import io
 from typing import Any
 
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -11,52 +12,62 @@ from thundernna_ext.evaluation import SampleResults, Verdict
 
 from ..inputs.images import convert_to_float, convert_to_image
 from ..job import Job
+from .selection import EXAMPLE_COUNT, ExampleQuota
 
-EXAMPLE_COUNT = 6
 THUMBNAIL_SIDE = 224
 
 
+def get_example_label(example: dict[str, Any]) -> int:
+    return example["original"]["class"]
+
+
+def create_quota(job: Job, stored: list[dict[str, Any]]) -> ExampleQuota:
+    """The quota of `job`, which has one norm, after the examples that the run has `stored`."""
+    own = (each for each in stored if each.get("threat", "") == job.threat_name)
+    size = 0 if job.arguments.no_examples else EXAMPLE_COUNT
+    return ExampleQuota(map(get_example_label, own), size)
+
+
 def create_examples(
-    job: Job, pixels: Tensor, results: SampleResults, max_count: int
+    job: Job, pixels: Tensor, results: SampleResults, quota: ExampleQuota
 ) -> list[dict[str, Any]]:
-    """Return up to `max_count` fooled images, each at the smallest budget that fooled it."""
-    is_fooled = results.verdicts == Verdict.FOOLED
-    rows = is_fooled.any(1).nonzero()[: max(max_count, 0), 0]
-    if not len(rows):
-        return []
-    originals = convert_to_float(pixels[rows])
-    adversarial = convert_to_float(results.adversarial[rows])
-    budget_indices = is_fooled[rows].int().argmax(1)
-    original_tiles, adversarial_tiles = (
-        create_tiles(job, images, job.classifier.compute_logits(images), classes)
-        for images, classes in (
-            (originals, results.clean_predictions[rows]),
-            (adversarial, results.predictions[rows, budget_indices]),
-        )
-    )
+    """Return the fooled images that `quota` admits, each at the smallest budget that fooled it."""
+    is_fooled, labels = results.verdicts == Verdict.FOOLED, results.clean_predictions.tolist()
+    fooled_rows = is_fooled.any(1).nonzero()[:, 0].tolist()
     examples = []
-    for position, row in enumerate(rows):
-        perturbation = adversarial[position] - originals[position]
-        gain = 0.5 / float(perturbation.abs().max().clamp(min=1e-12))
-        eps = job.series[0].evaluator.budgets[budget_indices[position]]
-        examples.append(
-            {
-                "file": job.names[results.indices[row]],
-                "threat": job.threat_name,
-                "eps": float(results.distance[row]) if job.finds_distances else eps,
-                "original": original_tiles[position],
-                "change": {"picture": encode_data_uri(0.5 + gain * perturbation), "gain": gain},
-                "adversarial": adversarial_tiles[position],
-            }
-        )
+    for row in filter(lambda row: quota.admit_label(labels[row]), fooled_rows):
+        budget_index = int(is_fooled[row].int().argmax())
+        eps = job.series[0].evaluator.budgets[budget_index]
+        eps = float(results.distance[row]) if job.finds_distances else eps
+        pair = torch.stack([convert_to_float(each[row]) for each in (pixels, results.adversarial)])
+        classes = [labels[row], int(results.predictions[row, budget_index])]
+        examples.append(create_example(job, int(results.indices[row]), eps, pair, classes))
     return examples
 
 
+def create_example(
+    job: Job, index: int, eps: float, pair: Tensor, classes: list[int]
+) -> dict[str, Any]:
+    """`pair` [2, C, H, W] and `classes` hold the original image, then the adversarial one."""
+    pair = convert_to_float(pair)
+    original, adversarial = create_tiles(job, pair, job.classifier.compute_logits(pair), classes)
+    perturbation = pair[1] - pair[0]
+    gain = 0.5 / float(perturbation.abs().max().clamp(min=1e-12))
+    return {
+        "file": job.names[index],
+        "threat": job.threat_name,
+        "eps": eps,
+        "original": original,
+        "change": {"picture": encode_data_uri(0.5 + gain * perturbation), "gain": gain},
+        "adversarial": adversarial,
+    }
+
+
 def create_tiles(
-    job: Job, images: Tensor, logits: Tensor, classes: Tensor | None = None
+    job: Job, images: Tensor, logits: Tensor, classes: list[int] | None = None
 ) -> list[dict[str, Any]]:
     """Caption each image with its class, by default the one with the largest logit."""
-    indices = (logits.argmax(1) if classes is None else classes).tolist()
+    indices = classes or logits.argmax(1).tolist()
     return [
         {
             "picture": encode_data_uri(image),

@@ -31,7 +31,7 @@ def create_summary(
         parts, findings = [results], {"seconds_per_50": seconds}
     else:
         parts, findings = [results], _summarize_attack(results)
-    if job.arguments.fail_under:
+    if job.arguments.fail_under or job.arguments.fail_under_clean is not None:
         findings["fail_under"] = gate.check_limits(job.arguments, evaluation, len(records.skipped))
     device = job.device
     checksums = job.image_checksums[records.columns["index"]]

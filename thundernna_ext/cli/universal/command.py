@@ -49,7 +49,7 @@ def run_universal(arguments: Namespace) -> ExitStatus:
         written = UniversalPerturbation.load(staged_path)
         scores = score_perturbation(job, split, written)
         summary = report.create_summary(arguments, job, split, scores, staged_path, fit)
-        page = report.render_page(summary, written, scores)
+        page = report.render_page(summary, written, scores, arguments.no_examples)
         directory.stage_results(page, report.generate_columns(job, split, scores), summary)
         directory.publish()
     report.print_results(summary, directory.path)

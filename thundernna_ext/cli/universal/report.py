@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from thundernna_ext import UniversalPerturbation
+from thundernna_ext.core.threat_models import THREAT_MODELS
 from thundernna_ext.evaluation.budgets import format_budget
 from thundernna_ext.evaluation.diagnostics import diagnose_labels
 from thundernna_ext.evaluation.report import format_columns
@@ -102,7 +103,7 @@ def generate_columns(job: Job, split: Split, scores: Scores) -> Iterator[Column]
 
 
 def render_page(
-    summary: dict[str, Any], perturbation: UniversalPerturbation, scores: Scores
+    summary: dict[str, Any], perturbation: UniversalPerturbation, scores: Scores, no_examples: bool
 ) -> str:
     pixels, gain = perturbation.values, None
     if perturbation.norm != "patch":
@@ -111,6 +112,7 @@ def render_page(
     return render_template(
         "universal.html",
         summary,
+        no_examples,
         headline=_create_headline(summary),
         headings=HEADINGS,
         rows=_format_rows(summary),
@@ -152,9 +154,9 @@ def _create_headline(summary: dict[str, Any]) -> str:
     if not fitted["attacked"]:
         state = "are misclassified" if target is None else "have the target class"
         return f"All {summary['samples']} held-out images {state} already, so none can be scored."
-    subject = f"The perturbation of {format_budget(eps)} under {norm}"
+    subject = f"One fixed {THREAT_MODELS[norm].title} perturbation of {format_budget(eps)}"
     if norm == "patch":
-        subject = f"The {eps}x{eps} patch"
+        subject = f"One fixed {eps}x{eps} patch"
     effect = f"fools the model on {fitted['success_rate']:.1%} of the {fitted['attacked']} "
     effect += "correctly classified images that it was not fitted on"
     if target is not None:

@@ -10,10 +10,9 @@ from thundernna_ext import UniversalPerturbation
 from thundernna_ext.evaluation.report import compute_wilson_interval
 
 from ..job import Job
-from ..reporting.examples import encode_data_uri
+from ..reporting.examples import create_quota, encode_data_uri
+from ..reporting.selection import ExampleQuota, select_diverse
 from .holdout import Split, iterate_images, predict_classes
-
-EXAMPLE_COUNT = 6
 
 
 @dataclass
@@ -66,25 +65,35 @@ def score_perturbation(job: Job, split: Split, fitted: UniversalPerturbation) ->
     scores = Scores(
         split.labels[held_out], split.predictions[held_out], job.target, predictions, []
     )
+    quota = create_quota(job, [])
     for indices, images in iterate_images(job, held_out, "score"):
         rows = np.searchsorted(held_out, indices.numpy())
         for name, (perturbation, transform) in variants.items():
             perturbed = perturbation.apply(images, seed, transform=transform, indices=indices)
             predictions[name][rows] = predict_classes(job, perturbed, indices)
-            if name == "fitted" and len(scores.examples) < EXAMPLE_COUNT:
-                _add_examples(job, scores, rows, indices, perturbed)
+            if name == "fitted":
+                _add_examples(job, scores, rows, indices, perturbed, quota)
+    scores.examples = select_diverse(scores.examples, lambda example: example["label"])
     return scores
 
 
 def _add_examples(
-    job: Job, scores: Scores, rows: np.ndarray, indices: Tensor, perturbed: Tensor
+    job: Job,
+    scores: Scores,
+    rows: np.ndarray,
+    indices: Tensor,
+    perturbed: Tensor,
+    quota: ExampleQuota,
 ) -> None:
     batch_indices = np.flatnonzero(scores.find_successes("fitted")[rows])
-    for batch_index in batch_indices[: EXAMPLE_COUNT - len(scores.examples)].tolist():
+    for batch_index in batch_indices.tolist():
         row = rows[batch_index]
+        if not quota.admit_label(label := int(scores.labels[row])):
+            continue
         scores.examples.append(
             {
                 "file": job.names[indices[batch_index]],
+                "label": label,
                 "picture": encode_data_uri(perturbed[batch_index]),
                 "before": job.classes.names[scores.clean_predictions[row]],
                 "after": job.classes.names[scores.predictions["fitted"][row]],
