@@ -9,6 +9,7 @@ from thundernna_ext.evaluation.union import WORST_CASE
 
 from ..reporting.summary import RESULTS_FORMAT
 from .paired import compute_mcnemar_p_value, compute_tango_interval
+from .regression import assess_changes
 from .runs import Run, find_common_threats, list_caveats, name_threats
 
 SIGNIFICANCE_LEVEL = 0.05
@@ -39,10 +40,11 @@ def summarize_changes(before: Run, after: Run, pairs: dict[str, VerdictPair]) ->
     focus = worst_case or max(
         budgets, key=lambda each: (abs(each["change"]), each["gained"] + each["lost"])
     )
-    return {
+    summary = {
         "format": RESULTS_FORMAT,
         "command": "diff",
         "samples": len(before.files),
+        "unpaired": before.unpaired_count + after.unpaired_count,
         "before": _describe_run(before),
         "after": _describe_run(after),
         "clean": {"name": "clean", **compare_verdicts(*clean)},
@@ -57,6 +59,7 @@ def summarize_changes(before: Run, after: Run, pairs: dict[str, VerdictPair]) ->
             "labels": after.settings["labels"],
         },
     }
+    return summary | {"verdict": assess_changes(summary)}
 
 
 def compare_verdicts(before: np.ndarray, after: np.ndarray) -> dict[str, Any]:

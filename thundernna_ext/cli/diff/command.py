@@ -12,20 +12,22 @@ from thundernna_ext.evaluation.report import format_columns
 from thundernna_ext.evaluation.union import WORST_CASE
 
 from ..exit_status import ExitStatus
+from ..reporting.attacks import SUITES
 from ..reporting.console import print_warnings
+from ..reporting.finding import list_check_outcomes
 from ..reporting.pages import render_template
 from ..reporting.samples import VERDICT_NAMES
-from ..reporting.wording import format_percent
 from ..storage.directory import OutputDirectory
 from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS, Column
+from . import wording
 from .changes import VerdictPair, pair_verdicts, summarize_changes
-from .runs import Run, read_run, validate_comparable
-
-HEADINGS = ["before", "after", "change", "95% interval", "p", "gained", "lost"]
+from .regression import list_comparisons
+from .runs import Run, drop_skipped_images, read_run, validate_comparable
 
 
 def run_diff(arguments: Namespace) -> ExitStatus:
     before, after = read_run(arguments.before), read_run(arguments.after)
+    before, after = drop_skipped_images(before, after), drop_skipped_images(after, before)
     validate_comparable(before, after)
     pairs = pair_verdicts(before, after)
     summary = summarize_changes(before, after, pairs)
@@ -38,84 +40,50 @@ def run_diff(arguments: Namespace) -> ExitStatus:
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         directory.discard_progress()
-        report = _render_page(before, after, summary, pairs[summary["focus"]])
+        report = _render_page(arguments, before, after, summary, pairs[summary["focus"]])
         directory.stage_results(report, _generate_columns(before, after, pairs), summary)
         directory.publish()
-    headings = [_get_row_noun(summary), *HEADINGS]
-    print(format_columns([headings, *map(_format_row, _list_comparisons(summary))]))
-    print(_create_headline(summary))
+    headings = [wording.get_row_noun(summary), *wording.HEADINGS]
+    print(format_columns([headings, *map(wording.format_row, list_comparisons(summary))]))
+    print(wording.create_headline(summary), *wording.list_details(summary), sep="\n")
+    if arguments.fail_on_regression:
+        print(_describe_gate(summary))
     print_warnings(summary["notes"])
     print(f"Report: {directory.path / REPORT}")
-    return ExitStatus.SUCCESS
+    if arguments.fail_on_regression and summary["verdict"]["fell"]:
+        return ExitStatus.REGRESSION
+    return ExitStatus.SKIPPED_IMAGES if summary["unpaired"] else ExitStatus.SUCCESS
 
 
-def _get_row_noun(summary: dict[str, Any]) -> str:
-    return "budget" if summary["settings"]["norm"] else "threat"
+def _describe_gate(summary: dict[str, Any]) -> str:
+    outcome = "FAIL: accuracy fell" if summary["verdict"]["fell"] else "PASS: no accuracy fell"
+    return f"{outcome} significantly (--fail-on-regression)."
 
 
-def _list_comparisons(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    return [summary["clean"], *summary["budgets"], *filter(None, [summary.get("worst_case")])]
-
-
-def _format_row(comparison: dict[str, Any]) -> list[str]:
-    return [
-        comparison["name"],
-        format_percent(comparison["before_range"]),
-        format_percent(comparison["after_range"]),
-        f"{100 * comparison['change']:+.1f}",
-        _format_interval(comparison),
-        f"{comparison['p_value']:.2g}",
-        str(comparison["gained"]),
-        str(comparison["lost"]),
-    ]
-
-
-def _format_interval(comparison: dict[str, Any]) -> str:
-    return " to ".join(f"{100 * limit:+.1f}" for limit in comparison["interval"])
-
-
-def _create_headline(summary: dict[str, Any]) -> str:
-    sentences = []
-    if (worst_case := summary.get("worst_case")) and worst_case["significant"]:
-        sentences.append(
-            f"Worst-case accuracy {'rose' if worst_case['change'] > 0 else 'fell'} by "
-            f"{100 * abs(worst_case['change']):.1f} points (95% interval "
-            f"{_format_interval(worst_case)})."
-        )
-    for verb, sign in ("fell", -1), ("rose", 1):
-        changes = [b for b in summary["budgets"] if b["significant"] and sign * b["change"] > 0]
-        if changes:
-            largest = max(changes, key=lambda each: abs(each["change"]))
-            budgets = ", ".join(each["name"] for each in changes)
-            where = f" at {largest['name']}" if len(changes) > 1 else ""
-            sentences.append(
-                f"Accuracy {verb} at {budgets}: by {100 * abs(largest['change']):.1f} points"
-                f"{where} (95% interval {_format_interval(largest)})."
-            )
-    clean = summary["clean"]
-    if not sentences:
-        noun = _get_row_noun(summary)
-        sentences.append(f"Accuracy under attack did not change significantly at any {noun}.")
-    if clean["significant"]:
-        verb = "rose" if clean["change"] > 0 else "fell"
-        sentences.append(f"Clean accuracy {verb} by {100 * abs(clean['change']):.1f} points.")
-    return " ".join(sentences)
-
-
-def _render_page(before: Run, after: Run, summary: dict[str, Any], focus: VerdictPair) -> str:
+def _render_page(
+    arguments: Namespace, before: Run, after: Run, summary: dict[str, Any], focus: VerdictPair
+) -> str:
     was_robust, is_robust = (verdicts == Verdict.ROBUST for verdicts in focus)
+    is_estimate = after.method in SUITES and after.summary["command"] != "attack"
+    changed = {"Lost": was_robust & ~is_robust, "Gained": is_robust & ~was_robust}
     return render_template(
         "diff.html",
         summary,
+        arguments.no_examples,
         runs={"before": before, "after": after},
-        headline=_create_headline(summary),
-        noun=_get_row_noun(summary),
-        rows={each["name"]: (each, _format_row(each)) for each in _list_comparisons(summary)},
+        headline=wording.create_headline(summary),
+        sentences=wording.list_details(summary),
+        gate=arguments.fail_on_regression and _describe_gate(summary),
+        is_estimate=is_estimate,
+        has_failed_check=not all(list_check_outcomes(after.summary)),
+        next_steps=wording.list_next_steps(summary, is_estimate),
+        noun=wording.get_row_noun(summary),
+        where=wording.describe_subject(summary["focus"]),
+        rows={each["name"]: (each, wording.format_row(each)) for each in list_comparisons(summary)},
         verdicts=focus,
         verdict_names=VERDICT_NAMES,
         changed_indices={
-            "Lost": np.flatnonzero(was_robust & ~is_robust),
-            "Gained": np.flatnonzero(is_robust & ~was_robust),
+            name: np.flatnonzero(mask) for name, mask in changed.items() if mask.any()
         },
     )
 

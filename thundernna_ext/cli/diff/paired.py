@@ -1,10 +1,13 @@
 """Inference on the difference of two proportions that were measured on the same samples."""
 
 import math
+from statistics import NormalDist
 
 from scipy.special import bdtr
 
 from thundernna_ext.evaluation.report import Z_95
+
+POWER = 0.8
 
 
 def compute_mcnemar_p_value(gained: int, lost: int) -> float:
@@ -35,3 +38,15 @@ def _find_upper_limit(gained: int, lost: int, sample_count: int) -> float:
         else:
             outside = difference
     return inside
+
+
+def estimate_sample_count(change: float, discordance: float, level: float) -> int:
+    """Return the samples with which a one-sided McNemar test at `level` has `POWER` to detect
+    `change`, if the fraction `discordance` of the pairs differ.
+
+    This is the normal approximation, with a continuity correction for the exact test. It errs high
+    when few pairs differ.
+    """
+    z_level, z_power = (NormalDist().inv_cdf(p) for p in (1 - level, POWER))
+    spread = z_level * math.sqrt(discordance) + z_power * math.sqrt(discordance - change**2)
+    return math.ceil((spread / change) ** 2 + 2 / change)

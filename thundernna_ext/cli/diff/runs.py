@@ -4,7 +4,7 @@ import csv
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from thundernna_ext.evaluation.budgets import format_budget, format_threat
 
 from ..inputs.discovery import abbreviate_list
 from ..reporting.distances import Distances, choose_budgets
+from ..reporting.samples import escape_formula
 from ..reporting.summary import RESULTS_FORMAT
 from ..series import ATTACK_OPTIONS
-from ..storage.layout import RESULTS, SAMPLES, SETTINGS, read_json
+from ..storage.layout import RESULTS, SAMPLES, SETTINGS, escape_name, read_json
 
 Threat = tuple[str, float]  # A norm and a budget.
 
@@ -32,6 +33,7 @@ class Run:
     is_correct: np.ndarray
     verdicts: dict[Threat, np.ndarray]  # With `distances`, at the one budget inf
     distances: Distances | None
+    unpaired_count: int = 0  # Of the images that `drop_skipped_images` has removed.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -113,6 +115,24 @@ def name_threats(threats: Iterable[Threat], has_norms: bool) -> list[str]:
     return [format_threat(norm, eps) if has_norms else format_budget(eps) for norm, eps in threats]
 
 
+def drop_skipped_images(run: Run, other: Run) -> Run:
+    """Return `run` without the images that `other` could not read, unless none would remain."""
+    skipped = {escape_name(escape_formula(each["file"])) for each in other.summary["skipped"]}
+    rows = [row for row, file in enumerate(run.files) if file not in skipped]
+    if len(rows) in (0, len(run.files)):
+        return run
+    distances = run.distances
+    return replace(
+        run,
+        files=[run.files[row] for row in rows],
+        labels=run.labels[rows],
+        is_correct=run.is_correct[rows],
+        verdicts={threat: verdicts[rows] for threat, verdicts in run.verdicts.items()},
+        distances=distances and Distances(distances.values[rows], distances.verdicts[rows]),
+        unpaired_count=len(run.files) - len(rows),
+    )
+
+
 def validate_comparable(before: Run, after: Run) -> None:
     if reason := _find_attack_difference(before, after) or _find_data_difference(before, after):
         raise ValueError(f"{before.path} and {after.path} are not comparable: {reason}")
@@ -143,7 +163,7 @@ def _find_data_difference(before: Run, after: Run) -> str | None:
             f"({abbreviate_list(unpaired)})"
         )
     checksums = {run.summary.get("images_checksum") for run in (before, after)}
-    if len(checksums - {None}) > 1:
+    if len(checksums - {None}) > 1 and not before.unpaired_count + after.unpaired_count:
         return "their images have the same names but different contents"
     if len(changed := np.flatnonzero(before.labels != after.labels)):
         has_no_labels = "predictions" in (before.settings["labels"], after.settings["labels"])
@@ -183,17 +203,21 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             "Only the run from the later release resized and cropped the images that already had "
             "the model's input size. If there are any, repeat the other run."
         )
-    older_runs = [run for run in (before, after) if "images_checksum" not in run.summary]
-    if older_runs and before.settings["files"] != after.settings["files"]:
+    if unpaired_count := before.unpaired_count + after.unpaired_count:
+        notes.append(f"Images that only one run could read are not compared: {unpaired_count}.")
+    has_checksums = all("images_checksum" in run.summary for run in (before, after))
+    if (unpaired_count or not has_checksums) and before.settings["files"] != after.settings[
+        "files"
+    ]:
         notes.append(
-            f"{older_runs[0].path} records no checksum of the images' contents, so the images "
-            "are matched by name and label only."
+            "The runs have no checksums of the same images' contents, so the images are matched "
+            "by name and label only."
         )
-    weaker, stronger = sorted((before, after), key=_get_cascade_version)
-    if before.method == "cascade" and _get_cascade_version(weaker) < _get_cascade_version(stronger):
+    old_version, new_version = map(_get_cascade_version, (before, after))
+    if before.method == "cascade" and old_version != new_version:
         notes.append(
-            f"{weaker.path} was measured with an earlier, weaker cascade, which can "
-            "overstate its accuracy."
+            f"{'Before' if old_version < new_version else 'After'}: measured with an earlier, "
+            "weaker cascade, which can overstate accuracy."
         )
     for name, run in ("Before", before), ("After", after):
         notes += [f"{name}: {note}" for note in run.summary["notes"]]

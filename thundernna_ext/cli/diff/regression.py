@@ -1,0 +1,51 @@
+"""Decides whether accuracy fell, and how many images an inconclusive comparison needs."""
+
+import math
+from typing import Any
+
+from .paired import compute_mcnemar_p_value, estimate_sample_count
+
+FALSE_ALARM_RATE = 0.05
+DETECTABLE_CHANGE = 0.01  # Assumed when no accuracy changed.
+
+
+def list_comparisons(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    return [summary["clean"], *summary["budgets"], *filter(None, [summary.get("worst_case")])]
+
+
+def assess_changes(summary: dict[str, Any]) -> dict[str, Any]:
+    """Run a one-sided test on each comparison, with Bonferroni's correction for their number.
+
+    A masked image counts as not robust in a fall, as under `--fail-under`, so that a model cannot
+    pass by masking its gradient. A rise must hold whatever the masked images' true verdicts are.
+    """
+    comparisons = list_comparisons(summary)
+    level = FALSE_ALARM_RATE / len(comparisons)
+    falls = [each for each in comparisons if each["change"] < 0]
+    rises = [each for each in comparisons if each["change"] > 0]
+    fell = [e["name"] for e in falls if compute_mcnemar_p_value(e["gained"], e["lost"]) < 2 * level]
+    rose = [each["name"] for each in rises if each["p_value"] < 2 * level]
+    candidates = []
+    if not fell:
+        # More images cannot show a rise that the baseline's masked images may account for.
+        unmasked = [each for each in rises if each["before_range"][0] == each["before_range"][1]]
+        candidates = falls + ([] if rose else unmasked) if falls or rises else comparisons
+    estimates = [_estimate_images(each, summary["samples"], level) for each in candidates]
+    # Without a change, the count must suffice for every comparison.
+    estimate = (min if falls or rises else max)(estimates, key=lambda e: e["images"], default=None)
+    is_needed = estimate is not None and estimate["images"] > summary["samples"]
+    return {
+        "fell": fell,
+        "rose": rose,
+        "level": level,
+        "to_settle": estimate if is_needed else None,
+    }
+
+
+def _estimate_images(comparison: dict[str, Any], sample_count: int, level: float) -> dict[str, Any]:
+    change = comparison["change"] or -DETECTABLE_CHANGE
+    discordance = max((comparison["gained"] + comparison["lost"]) / sample_count, abs(change))
+    count = estimate_sample_count(abs(change), discordance, level)
+    unit = 10 ** max(len(str(count)) - 2, 0)  # Two significant digits.
+    name = comparison["name"] if comparison["change"] else None
+    return {"name": name, "change": change, "images": math.ceil(count / unit) * unit}
