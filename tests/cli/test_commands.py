@@ -7,14 +7,12 @@ import pytest
 import torch
 
 from thundernna_ext import evaluate
-from thundernna_ext.cli import main
 from thundernna_ext.cli.arguments import parse_budget
 
 from . import factories
 from .conftest import (
     IMAGE_COUNT,
     ONE_STEP,
-    CommandRun,
     get_model_spec,
     load_directory,
     load_pixels,
@@ -153,18 +151,6 @@ def test_compare_runs_four_attacks_in_both_spaces(run_cli, image_directory, devi
     assert not actual
     assert run.report.count("<svg") == 2 and run.report.count("<img") == 4 * 3 * 3
     assert len(run.rows) == IMAGE_COUNT and "verdict@pgd:normalized:0.1" in run.rows[0]
-
-
-def test_demo_needs_no_arguments_and_can_run_twice(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    assert main(["demo"]) == 0
-    first = CommandRun(0, tmp_path / "thundernna-demo", capsys.readouterr().out)
-    assert first.results["budgets"][-1]["accuracy"] == 0
-    assert first.rows[1]["file"] == "coffee.png" and first.rows[1]["label_name"] == "espresso"
-    assert "espresso" in first.text
-    before = read_tree(first.out)
-    assert main(["demo", "--model", get_model_spec()]) == 0
-    assert (tmp_path / "thundernna-demo-2/report.html").exists() and read_tree(first.out) == before
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ METHODS = (
     "decision or transfer"
 )
 NORMS = "linf, l2, l1, l0 (values), l0_pixel (pixels) or patch (the side of a square)"
-DEMO_BUDGETS = [levels / 255 for levels in (0.125, 0.25, 0.5, 1, 2, 4)]
+DEMO_BUDGETS = [levels / 255 for levels in (1, 2, 4)]
 # The values that a command has for the options that it does not offer.
 IMPLICIT_VALUES: dict[str, Any] = {
     **dict.fromkeys(["labels", "classes", "mean", "std", "size", "split", "bit_depth", "target"]),
@@ -62,9 +62,9 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
             _add_runtime_options(command)
         return command
 
-    demo = add_command("demo", "attack a pretrained model on a few bundled photos")
+    demo = add_command("demo", "evaluate a pretrained model on a few bundled photos")
     demo.add_argument("--model", default="timm:resnet18.tv_in1k", help="default: %(default)s")
-    demo.set_defaults(method="thundernna", eps=DEMO_BUDGETS, no_labels=True)
+    demo.set_defaults(eps=DEMO_BUDGETS, no_labels=True)
 
     attack = add_command("attack", "save an adversarial copy of every image")
     add = attack.add_argument

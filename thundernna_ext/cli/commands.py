@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
 from warnings import catch_warnings
 
@@ -14,7 +13,7 @@ import torch
 from thundernna_ext import MaskedGradientWarning
 from thundernna_ext.evaluation.distributed import enter_distributed_context
 
-from . import gate, paper
+from . import demo, gate, paper
 from .exit_status import ExitStatus
 from .follow_ups import audit_records
 from .inputs.archive import ArchiveDataset
@@ -30,9 +29,6 @@ from .storage.checkpoint import Checkpoint
 from .storage.directory import OutputDirectory
 from .storage.layout import REPORT
 
-# Photos that scikit-image ships, of objects that ImageNet has a class for.
-DEMO_PHOTOS = ["chelsea.png", "coffee.png", "camera.png", "motorcycle_left.png"]
-
 
 def run_command(arguments: Namespace) -> ExitStatus:
     gate.validate_limits(arguments)
@@ -43,7 +39,7 @@ def run_command(arguments: Namespace) -> ExitStatus:
         context = stack.enter_context(enter_distributed_context())
         codecs = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
         dataset = open_dataset(arguments, codecs, stack)
-        path = arguments.out or _choose_demo_directory(arguments.overwrite)
+        path = arguments.out or demo.choose_output_directory(arguments.overwrite)
         directory = OutputDirectory(path, context, arguments.overwrite)
         directory.validate_inputs(iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
@@ -91,9 +87,7 @@ def select_device(name: str | None) -> torch.device:
 
 def open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> Dataset:
     if arguments.command == "demo":
-        from skimage.data import data_dir
-
-        return DirectoryDataset(Path(data_dir), DEMO_PHOTOS, codecs)
+        return demo.open_photos(codecs)
     for path in filter(None, [arguments.labels, arguments.classes]):
         if not path.exists() or path.is_dir():
             raise ValueError(f"there is no file {path}")
@@ -107,20 +101,19 @@ def open_dataset(arguments: Namespace, codecs: Executor, stack: ExitStack) -> Da
 
 
 def iterate_input_paths(arguments: Namespace, dataset: Dataset) -> Iterator[Path]:
-    yield from filter(None, [dataset.path, arguments.labels, arguments.classes])
+    yield from filter(
+        None, [dataset.path, arguments.labels, arguments.classes, arguments.checkpoint]
+    )
     yield from map(get_model_path, [arguments.model, *arguments.transfer_to, *arguments.surrogate])
     if isinstance(dataset, DirectoryDataset):
         yield from map(dataset.path.joinpath, dataset.names)
 
 
-def _choose_demo_directory(overwrite: bool) -> Path:
-    paths = (Path("thundernna-demo" + f"-{number}" * (number > 1)) for number in count(1))
-    return next(path for path in paths if overwrite or not (path / REPORT).exists())
-
-
 def _publish(job: Job, results: Results | UnionResults, directory: OutputDirectory) -> ExitStatus:
     is_comparison = job.arguments.command == "compare"
     profiles = paper.profile_methods(job, results.records) if is_comparison else []
+    if job.arguments.command == "demo" and not job.arguments.no_examples:
+        results.records.examples = demo.create_targeted_examples(job, results.records)
     summary = create_summary(results, profiles, directory.context.world_size)
     report = pages.render_report(results, summary, profiles)
     directory.stage_results(report, generate_columns(results), summary)

@@ -33,8 +33,6 @@ def print_job(job: Job) -> None:
 def print_results(
     results: Results | UnionResults, summary: dict[str, Any], report_path: Path
 ) -> None:
-    if summary["command"] == "demo":
-        print(*map(_describe_example, results.records.examples), sep="\n", end="\n\n")
     if summary["command"] == "compare":
         print(_format_comparison(summary))
     else:
@@ -42,6 +40,9 @@ def print_results(
         print(wording.create_headline(summary), summary["attack"]["meaning"], sep="\n")
         for line in results.evaluation.format_checks()[: 1 if "target" in summary else None]:
             print(line)
+    if summary["command"] == "demo" and results.records.examples:
+        print("\nWhat the model sees before and after an attack:")
+        print(*map(_describe_example, results.records.examples), sep="\n", end="\n\n")
     if "target" in summary:
         print(wording.describe_target(summary["target"]))
     for transfer in summary.get("transfer", []):
