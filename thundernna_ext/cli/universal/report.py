@@ -29,7 +29,18 @@ from .scoring import Scores
 
 HEADINGS = ["perturbation", "success", "95% interval", "images", "accuracy"]
 _JOB_SETTINGS = (
-    *("model", "weights", "files", "labels", "size", "resized", "mean", "std"),
+    *(
+        "model",
+        "weights",
+        "files",
+        "labels",
+        "checkpoint",
+        "size",
+        "resize",
+        "resized",
+        "mean",
+        "std",
+    ),
     *("model_output", "bit_depth", "target", "precision", "engine", "seed"),
 )
 
