@@ -46,7 +46,9 @@ def hash_weights(classifier: Classifier, image: Tensor) -> str:
     for value in values:
         if isinstance(value, Tensor) and value.layout == torch.strided:
             dense = value.dequantize() if value.is_quantized else value.detach()
-            digest.update(dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            # `contiguous` keeps the stride 0 of a single expanded element, which `view` refuses.
+            flat = dense.cpu().flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
