@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from ..storage.layout import PERTURBATION_FILES, is_saved_image_directory, is_saved_perturbation
+from ..storage.layout import PERTURBATION_FILES, is_saved_file, is_saved_image_directory
 
 # Formats that Pillow may lack a decoder for are listed too, so that they are reported as skipped.
 IMAGE_SUFFIXES = (
@@ -72,7 +72,7 @@ def _walk(root: Path, suffixes: tuple[str, ...]) -> tuple[list[str], list[str]]:
 
 
 def _is_output(entry: os.DirEntry[str]) -> bool:
-    return entry.name in PERTURBATION_FILES and is_saved_perturbation(Path(entry))
+    return entry.name in PERTURBATION_FILES and is_saved_file(Path(entry))
 
 
 def _is_excluded_directory(path: Path) -> bool:

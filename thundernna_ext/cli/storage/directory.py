@@ -21,7 +21,7 @@ from thundernna_ext.evaluation.distributed import DistributedContext
 
 from . import layout
 from .dependencies import find_dependent_path
-from .layout import IMAGES, PERTURBATION_FILES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS, Column
+from .layout import DATA_FILE_PATTERNS, IMAGES, PROGRESS, REPORT, RESULTS, SAMPLES, SETTINGS, Column
 
 LOCK, OWNER = f"{PROGRESS}/lock", f"{PROGRESS}/owner"
 STAGED, COMMITTED = f"{PROGRESS}/staged", f"{PROGRESS}/committed"
@@ -76,7 +76,7 @@ class OutputDirectory:
         Call it before `acquire_lock` too, which rolls back an interrupted transaction.
         """
         names = [RESULTS, REPORT, SAMPLES, PROGRESS, *self._partition_images()[0]]
-        names += self._list_saved_perturbations()
+        names += self._list_saved_files()
         names += (f"{IMAGES}/{name}" for name in image_names)
         names += chain.from_iterable(self._read_rename_log())
         entries = chain((self.path / name for name in names), [(self.path / PROGRESS).resolve()])
@@ -109,18 +109,16 @@ class OutputDirectory:
                 f"({min(conflicts or foreign)}); move them, or choose another --out"
             )
 
-    def validate_perturbation_name(self, name: str) -> None:
-        """Raise if saving a perturbation under `name` would replace a user's file."""
-        if self._find_conflicts([name], self._list_saved_perturbations()):
+    def validate_file_name(self, name: str) -> None:
+        """Raise if saving a data file under `name` would replace a user's file."""
+        if self._find_conflicts([name], self._list_saved_files()):
             raise ValueError(
                 f"{self.path / name} is not the file that {RESULTS} there describes; move it, or "
                 "choose another --out"
             )
 
-    def _list_saved_perturbations(self) -> list[str]:
-        return [
-            name for name in PERTURBATION_FILES if layout.is_saved_perturbation(self.path / name)
-        ]
+    def _list_saved_files(self) -> list[str]:
+        return [path.name for path in _find_data_files(self.path) if layout.is_saved_file(path)]
 
     def _has_entry(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
@@ -150,6 +148,14 @@ class OutputDirectory:
     def stage_file(self, name: str, content: bytes) -> None:
         self.write_atomically(f"{NEW}/{name}", content)
 
+    def stage_data_files(self, files: Iterable[tuple[str, bytes]]) -> dict[str, str]:
+        """Return each name's checksum, which results.json must hold under "files"."""
+        checksums = {}
+        for name, content in files:
+            self.stage_file(name, content)
+            checksums[name] = layout.compute_checksum(self.path / NEW / name)
+        return checksums
+
     def stage_results(self, report: str, columns: Iterable[Column], summary: object) -> None:
         with self._open_staged_text(REPORT) as file:
             file.write(report)
@@ -176,11 +182,10 @@ class OutputDirectory:
         saved, foreign = self._partition_images()
         # results.json is the first to leave and the last to arrive, so it marks a complete set.
         old_names, new_names = [RESULTS, REPORT, SAMPLES], [SAMPLES, REPORT, RESULTS]
-        old_names += self._list_saved_perturbations()
-        for name in PERTURBATION_FILES:
-            if self._has_entry(f"{NEW}/{name}"):
-                self.validate_perturbation_name(name)
-                new_names.insert(0, name)
+        old_names += self._list_saved_files()
+        for path in _find_data_files(self.path / NEW):
+            self.validate_file_name(path.name)
+            new_names.insert(0, path.name)
         if foreign or (self.path / IMAGES).is_symlink():
             staged_images = list(_list_files(self.path / NEW, IMAGES))
             if conflicts := self._find_conflicts(staged_images, saved):
@@ -227,6 +232,10 @@ class OutputDirectory:
         for name in (STAGED, COMMITTED):
             if (self.path / name).exists():
                 shutil.rmtree(self.path / name)
+
+
+def _find_data_files(root: Path) -> list[Path]:
+    return [path for pattern in DATA_FILE_PATTERNS for path in root.glob(pattern)]
 
 
 def _list_files(root: Path, name: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 PROGRESS, IMAGES = ".progress", "images"
 REPORT, SAMPLES, RESULTS = "report.html", "samples.csv", "results.json"
 PERTURBATION_FILES = PATCH_FILE, ARRAY_FILE = "patch.png", "perturbation.npz"  # Of `universal`.
+GROUND_TRUTH, DETECTIONS = "ground-truth.json", "detections-*.json"  # Of a detector.
+DATA_FILE_PATTERNS = *PERTURBATION_FILES, GROUND_TRUTH, DETECTIONS
 SETTINGS = f"{PROGRESS}/settings.json"
-# Text near the start of every version of each file.
+# Patterns near the start of every version of each file.
 SIGNATURES = {
     RESULTS: (b'"format"', b'"command"', b'"samples"'),
-    SAMPLES: (b"file,label,label_name,",),
+    SAMPLES: (b"file,label,label_name,|^file,image_id,(objects,found@|found_before@)",),
     REPORT: (b"<!doctype html>", b'<link rel="icon" href="data:,">'),
 }
 Column = tuple[str, Iterable[Any]]  # The heading and cells of a column of samples.csv.
@@ -34,7 +37,7 @@ def is_command_output(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         head = file.read(4096)
-    return all(signature in head for signature in SIGNATURES[path.name])
+    return all(re.search(signature, head) for signature in SIGNATURES[path.name])
 
 
 def is_saved_image_directory(path: Path) -> bool:
@@ -53,15 +56,13 @@ def compute_checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def is_saved_perturbation(path: Path) -> bool:
-    """Whether `path` is the unchanged file that the results.json beside it describes."""
-    if path.name not in PERTURBATION_FILES or not path.is_file():
+def is_saved_file(path: Path) -> bool:
+    """Whether `path` is an unchanged data file that the results.json beside it describes."""
+    if not path.is_file() or not is_command_output(path.parent / RESULTS):
         return False
     results = read_json(path.parent / RESULTS)
-    return (results.get("file"), results.get("file_checksum")) == (
-        path.name,
-        compute_checksum(path),
-    )
+    checksums = results.get("files") or {results.get("file"): results.get("file_checksum")}
+    return path.name in checksums and checksums[path.name] == compute_checksum(path)
 
 
 def has_format_1_attack(output_directory: Path) -> bool:

@@ -35,7 +35,7 @@ def run_universal(arguments: Namespace) -> ExitStatus:
         directory.validate_inputs(iterate_input_paths(arguments, dataset))
         stack.enter_context(directory.acquire_lock())
         directory.validate_results()
-        directory.validate_perturbation_name(name)
+        directory.validate_file_name(name)
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         job = Job(_create_job_arguments(arguments), dataset, device)
