@@ -2,9 +2,9 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from warnings import catch_warnings
 
@@ -14,7 +14,7 @@ from thundernna_ext import MaskedGradientWarning
 from thundernna_ext.evaluation.distributed import enter_distributed_context
 
 from . import demo, gate, paper
-from .exit_status import ExitStatus
+from .exit_status import ExitStatus, select_exit_status
 from .follow_ups import audit_records
 from .inputs.archive import ArchiveDataset
 from .inputs.dataset import Dataset, DirectoryDataset, open_directory
@@ -31,24 +31,8 @@ from .storage.layout import REPORT
 
 
 def run_command(arguments: Namespace) -> ExitStatus:
-    gate.validate_limits(arguments)
-    device = select_device(arguments.device)
-    with ExitStack() as stack:
-        # The results carry a note on masked gradients, with the total count.
-        stack.enter_context(catch_warnings(action="ignore", category=MaskedGradientWarning))
-        context = stack.enter_context(enter_distributed_context())
-        codecs = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
-        dataset = open_dataset(arguments, codecs, stack)
-        path = arguments.out or demo.choose_output_directory(arguments.overwrite)
-        directory = OutputDirectory(path, context, arguments.overwrite)
-        directory.validate_inputs(iterate_input_paths(arguments, dataset))
-        stack.enter_context(directory.acquire_lock())
-        directory.validate_results()
-        job = Job(arguments, dataset, device)
-        directory.validate_image_names(job.list_saved_names())
-        directory.validate_inputs(iterate_input_paths(arguments, dataset), job.list_saved_names())
-        checkpoint = Checkpoint(directory, job)
-        checkpoint.resume_or_create()
+    with open_run(arguments, Job) as (job, checkpoint, codecs):
+        directory, context = checkpoint.directory, checkpoint.directory.context
         if context.rank == 0:
             console.print_job(job)
         attack_remaining_images(job, checkpoint, codecs)
@@ -64,11 +48,40 @@ def run_command(arguments: Namespace) -> ExitStatus:
             parts = list(map(Results, jobs, all_records, all_evidence))
             results = UnionResults(job, parts) if arguments.threat else parts[0]
             status = _publish(job, results, directory)
+    return status
+
+
+@contextmanager
+def open_run[J: Job](
+    arguments: Namespace, job_type: type[J], file_names: Iterable[str] = ()
+) -> Iterator[tuple[J, Checkpoint, Executor]]:
+    """Validate the inputs, lock the output directory and open its checkpoint. In the block, rank 0
+    must publish the results, which include the data files in `file_names`."""
+    gate.validate_limits(arguments)
+    device = select_device(arguments.device)
+    with ExitStack() as stack:
+        # The results carry a note on masked gradients, with the total count.
+        stack.enter_context(catch_warnings(action="ignore", category=MaskedGradientWarning))
+        context = stack.enter_context(enter_distributed_context())
+        codecs = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
+        dataset = open_dataset(arguments, codecs, stack)
+        path = arguments.out or demo.choose_output_directory(arguments.overwrite)
+        directory = OutputDirectory(path, context, arguments.overwrite)
+        directory.validate_inputs(iterate_input_paths(arguments, dataset))
+        stack.enter_context(directory.acquire_lock())
+        directory.validate_results()
+        for name in file_names:
+            directory.validate_file_name(name)
+        job = job_type(arguments, dataset, device)
+        directory.validate_image_names(job.list_saved_names())
+        directory.validate_inputs(iterate_input_paths(arguments, dataset), job.list_saved_names())
+        checkpoint = Checkpoint(directory, job)
+        checkpoint.resume_or_create()
+        yield job, checkpoint, codecs
         context.barrier()  # Until rank 0 has published, every disk's checkpoint may be needed.
         if context.rank and directory.is_owner:
             directory.publish()
         context.barrier()
-    return status
 
 
 def select_device(name: str | None) -> torch.device:
@@ -119,6 +132,4 @@ def _publish(job: Job, results: Results | UnionResults, directory: OutputDirecto
     directory.stage_results(report, generate_columns(results), summary)
     directory.publish()
     console.print_results(results, summary, directory.path / REPORT)
-    if not all(check["passed"] for check in summary.get("fail_under", [])):
-        return ExitStatus.BELOW_LIMIT
-    return ExitStatus.SKIPPED_IMAGES if summary["skipped"] else ExitStatus.SUCCESS
+    return select_exit_status(summary)

@@ -71,16 +71,24 @@ def _describe_subject(check: dict[str, Any]) -> str:
 
 
 def describe_check(check: dict[str, Any]) -> str:
-    accuracy, limit, is_clean = check["accuracy"], check["limit"], "clean" in check
+    metric, limit, is_clean = (
+        "AP" if "ap" in check else "accuracy",
+        check["limit"],
+        "clean" in check,
+    )
+    accuracy = check[metric.lower()]
+    counts = f" ({check['robust']}/{check['images']})" if "robust" in check else ""
     # Enough digits that a miss never prints as the limit itself.
     digits = next((d for d in range(1, 8) if f"{accuracy:.{d}%}" != f"{limit:.{d}%}"), 1)
     text = (
-        f"{'PASS' if check['passed'] else 'FAIL'}: accuracy {_describe_subject(check)} is "
-        f"{accuracy:.{digits}%} ({check['robust']}/{check['images']}), "
+        f"{'PASS' if check['passed'] else 'FAIL'}: {metric} {_describe_subject(check)} is "
+        f"{accuracy:.{digits}%}{counts}, "
         f"{'not ' if check['passed'] else ''}under the limit of {limit:.{digits}%} "
         f"(--fail-under{'-clean' * is_clean} {limit:g})."
     )
-    if (count := check["without_verdict"]) and is_clean:
+    if (count := check["without_verdict"]) and "ap" in check:
+        text += f" Masked or skipped images, whose objects count as missed: {count}."
+    elif count and is_clean:
         text += f" Skipped images, counted as misclassified: {count}."
     elif count:
         text += f" Masked or skipped images, counted as not robust: {count}."

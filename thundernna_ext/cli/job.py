@@ -41,7 +41,7 @@ class Job:
     """An image's index is its position in `names`, which lists the labeled images only."""
 
     def __init__(self, arguments: Namespace, dataset: Dataset, device: torch.device) -> None:
-        _validate_arguments(arguments)
+        validate_arguments(arguments)
         self.arguments, self.dataset, self.device = arguments, dataset, device
         self.threat_name = ""  # The norm, in a job that `split_threats` has made.
         # A factory must build the same model on every run and rank.
@@ -244,7 +244,7 @@ class Job:
         ] or None
 
 
-def _validate_arguments(arguments: Namespace) -> None:
+def validate_arguments(arguments: Namespace) -> None:
     if bool(arguments.mean) != bool(arguments.std):
         raise ValueError("--mean and --std must be given together")
     for norm, _ in arguments.threat or [(arguments.norm, None)]:

@@ -26,14 +26,23 @@ from .storage.checkpoint import Checkpoint
 from .storage.layout import IMAGES
 from .storage.records import Batching, Records, join_threats, merge_records
 
+type BatchAttack = Callable[[Batch], tuple[Records, dict[str, Tensor]]]
 
-def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor) -> None:
-    """Attack this rank's shard of the images that the checkpoint does not hold yet."""
+
+def attack_remaining_images(
+    job: Job, checkpoint: Checkpoint, encoders: Executor, attack: BatchAttack | None = None
+) -> None:
+    """Attack this rank's shard of the images that the checkpoint does not hold yet.
+    `attack` replaces `attack_batch`, for a model that is no classifier."""
     context, finished = checkpoint.directory.context, checkpoint.load_records()
     remaining = finished.find_missing_indices(len(job.names))
-    quotas = {
-        each.threat_name: create_quota(each, finished.examples) for each in job.split_threats()
-    }
+    quotas = (
+        {}
+        if attack
+        else {
+            each.threat_name: create_quota(each, finished.examples) for each in job.split_threats()
+        }
+    )
     batching = _select_batching(job, context, finished)
     job.batch_size = batching.batch_size
     # The batches of an uninterrupted run, less the finished images.
@@ -45,7 +54,7 @@ def attack_remaining_images(job: Job, checkpoint: Checkpoint, encoders: Executor
         print(f"Resuming: {finished_count} of {len(job.names)} images are done.", flush=True)
 
     def attack_next(batch: Batch) -> tuple[Records, dict[str, Tensor]]:
-        records, adversarial = attack_batch(job, batch, quotas)
+        records, adversarial = attack(batch) if attack else attack_batch(job, batch, quotas)
         records.batching = batching
         return records, adversarial
 
@@ -78,7 +87,7 @@ def process_batches(
     job: Job,
     checkpoint: Checkpoint,
     batches: Sequence[Sequence[int]],
-    attack: Callable[[Batch], tuple[Records, dict[str, Tensor]]],
+    attack: BatchAttack,
     encoders: Executor,
     key: str = "",
 ) -> None:

@@ -1,5 +1,6 @@
 """What changed between two comparable runs: the contents of the comparison's results.json."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,8 @@ def summarize_changes(before: Run, after: Run, pairs: dict[str, VerdictPair]) ->
         "command": "diff",
         "samples": len(before.files),
         "unpaired": before.unpaired_count + after.unpaired_count,
-        "before": _describe_run(before),
-        "after": _describe_run(after),
+        "before": describe_run(before.path, before.summary),
+        "after": describe_run(after.path, after.summary),
         "clean": {"name": "clean", **compare_verdicts(*clean)},
         "budgets": budgets,
         **({"worst_case": worst_case} if worst_case else {}),
@@ -118,10 +119,10 @@ def _compare_classes(after: Run, pair: VerdictPair) -> list[dict[str, Any]]:
     return sorted(classes, key=lambda each: -abs(each["gained"] - each["lost"]))
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def describe_run(path: Path, summary: dict[str, Any]) -> dict[str, Any]:
     return {
-        "directory": str(run.path),
-        "model": run.settings["model"],
-        "weights": run.settings["weights"],
-        "preprocessing": run.summary.get("preprocessing", "not recorded"),
+        "directory": str(path),
+        "model": summary["settings"]["model"],
+        "weights": summary["settings"]["weights"],
+        "preprocessing": summary.get("preprocessing", "not recorded"),
     }

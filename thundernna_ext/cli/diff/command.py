@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,33 +32,60 @@ def run_diff(arguments: Namespace) -> ExitStatus:
     validate_comparable(before, after)
     pairs = pair_verdicts(before, after)
     summary = summarize_changes(before, after, pairs)
+    with open_diff_directory(arguments) as directory:
+        report = _render_page(arguments, before, after, summary, pairs[summary["focus"]])
+        directory.stage_results(report, _generate_columns(before, after, pairs), summary)
+        directory.publish()
+    return print_diff(arguments, summary)
+
+
+@contextmanager
+def open_diff_directory(arguments: Namespace) -> Iterator[OutputDirectory]:
     directory = OutputDirectory(arguments.out, DistributedContext(), arguments.overwrite)
     directory.validate_inputs(
-        run.path / name for run in (before, after) for name in (RESULTS, SAMPLES)
+        path / name for path in (arguments.before, arguments.after) for name in (RESULTS, SAMPLES)
     )
     with directory.acquire_lock():
         directory.validate_results()
         if (directory.path / SETTINGS).exists() and not arguments.overwrite:
             raise ValueError(f"{directory.path} holds an interrupted run; choose another --out")
         directory.discard_progress()
-        report = _render_page(arguments, before, after, summary, pairs[summary["focus"]])
-        directory.stage_results(report, _generate_columns(before, after, pairs), summary)
-        directory.publish()
+        yield directory
+
+
+def print_diff(arguments: Namespace, summary: dict[str, Any]) -> ExitStatus:
     headings = [wording.get_row_noun(summary), *wording.HEADINGS]
     print(format_columns([headings, *map(wording.format_row, list_comparisons(summary))]))
     print(wording.create_headline(summary), *wording.list_details(summary), sep="\n")
     if arguments.fail_on_regression:
         print(_describe_gate(summary))
     print_warnings(summary["notes"])
-    print(f"Report: {directory.path / REPORT}")
+    print(f"Report: {arguments.out / REPORT}")
     if arguments.fail_on_regression and summary["verdict"]["fell"]:
         return ExitStatus.REGRESSION
     return ExitStatus.SKIPPED_IMAGES if summary["unpaired"] else ExitStatus.SUCCESS
 
 
 def _describe_gate(summary: dict[str, Any]) -> str:
-    outcome = "FAIL: accuracy fell" if summary["verdict"]["fell"] else "PASS: no accuracy fell"
+    metric = wording.get_metric(summary)
+    outcome = f"FAIL: {metric} fell" if summary["verdict"]["fell"] else f"PASS: no {metric} fell"
     return f"{outcome} significantly (--fail-on-regression)."
+
+
+def create_page_values(
+    arguments: Namespace, summary: dict[str, Any], is_estimate: bool
+) -> dict[str, Any]:
+    return {
+        "headline": wording.create_headline(summary),
+        "sentences": wording.list_details(summary),
+        "gate": arguments.fail_on_regression and _describe_gate(summary),
+        "is_estimate": is_estimate,
+        "next_steps": wording.list_next_steps(summary, is_estimate),
+        "noun": wording.get_row_noun(summary),
+        "rows": {
+            each["name"]: (each, wording.format_row(each)) for each in list_comparisons(summary)
+        },
+    }
 
 
 def _render_page(
@@ -71,15 +99,9 @@ def _render_page(
         summary,
         arguments.no_examples,
         runs={"before": before, "after": after},
-        headline=wording.create_headline(summary),
-        sentences=wording.list_details(summary),
-        gate=arguments.fail_on_regression and _describe_gate(summary),
-        is_estimate=is_estimate,
         has_failed_check=not all(list_check_outcomes(after.summary)),
-        next_steps=wording.list_next_steps(summary, is_estimate),
-        noun=wording.get_row_noun(summary),
         where=wording.describe_subject(summary["focus"]),
-        rows={each["name"]: (each, wording.format_row(each)) for each in list_comparisons(summary)},
+        **create_page_values(arguments, summary, is_estimate),
         verdicts=focus,
         verdict_names=VERDICT_NAMES,
         changed_indices={

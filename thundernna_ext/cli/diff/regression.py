@@ -46,6 +46,10 @@ def _estimate_images(comparison: dict[str, Any], sample_count: int, level: float
     change = comparison["change"] or -DETECTABLE_CHANGE
     discordance = max((comparison["gained"] + comparison["lost"]) / sample_count, abs(change))
     count = estimate_sample_count(abs(change), discordance, level)
-    unit = 10 ** max(len(str(count)) - 2, 0)  # Two significant digits.
     name = comparison["name"] if comparison["change"] else None
-    return {"name": name, "change": change, "images": math.ceil(count / unit) * unit}
+    return {"name": name, "change": change, "images": round_image_count(count)}
+
+
+def round_image_count(count: float) -> int:
+    unit = 10 ** max(len(str(math.ceil(count))) - 2, 0)  # Two significant digits.
+    return math.ceil(count / unit) * unit

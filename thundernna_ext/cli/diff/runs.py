@@ -55,7 +55,7 @@ class Run:
         return np.min([self.verdicts[threat] for threat in threats], 0)
 
 
-def read_run(path: Path) -> Run:
+def read_summary(path: Path) -> dict[str, Any]:
     summary = read_json(path / RESULTS)
     if not summary:
         reason = "its run is unfinished" if (path / SETTINGS).exists() else f"no valid {RESULTS}"
@@ -67,6 +67,11 @@ def read_run(path: Path) -> Run:
             f"{path} holds the results of `{summary.get('command')}`; diff compares runs of "
             "`evaluate` or `attack`"
         )
+    return summary
+
+
+def read_run(path: Path) -> Run:
+    summary = read_summary(path)
     try:
         return _read_samples(path, summary)
     except (KeyError, TypeError, ValueError) as error:

@@ -13,6 +13,10 @@ HEADINGS = ["before", "after", "change", "95% interval", "p", "gained", "lost"]
 _RANGE_KEYS = "before_range", "after_range"
 
 
+def get_metric(summary: dict[str, Any]) -> str:
+    return "AP" if summary.get("task") == "detection" else "accuracy"
+
+
 def get_row_noun(summary: dict[str, Any]) -> str:
     return "budget" if summary["settings"]["norm"] else "threat"
 
@@ -36,23 +40,24 @@ def describe_subject(name: str) -> str:
 
 def create_headline(summary: dict[str, Any]) -> str:
     verdict, comparisons = summary["verdict"], list_comparisons(summary)
+    metric = get_metric(summary)
     if verdict["fell"]:
-        return "Regression: accuracy fell by more than chance explains."
+        return f"Regression: {metric} fell by more than chance explains."
     if verdict["rose"]:
-        return "Improvement: accuracy rose by more than chance explains, with no significant fall."
-    if any(each["gained"] or each["lost"] for each in comparisons):
+        return f"Improvement: {metric} rose by more than chance explains, with no significant fall."
+    if any(each["gained"] or each["lost"] or each["change"] for each in comparisons):
         count = summary["samples"]
         return f"Inconclusive: {count} images show neither a regression nor an improvement."
-    return "No change: accuracy is the same in both runs, image by image."
+    return f"No change: {metric} is the same in both runs, image by image."
 
 
 def list_details(summary: dict[str, Any]) -> list[str]:
     """The sentences that follow the headline."""
-    verdict, sentences = summary["verdict"], []
+    verdict, metric, sentences = summary["verdict"], get_metric(summary), []
     comparisons = {each["name"]: each for each in list_comparisons(summary)}
     for verb in "fell", "rose":
         if changes := [_describe_change(comparisons[name]) for name in verdict[verb]]:
-            sentences.append(f"Accuracy {verb} {'; '.join(changes)}.")
+            sentences.append(f"{metric[0].upper()}{metric[1:]} {verb} {'; '.join(changes)}.")
     estimate = verdict["to_settle"]
     decided = verdict["fell"] + verdict["rose"]
     if names := [n for n, each in comparisons.items() if each["significant"] and n not in decided]:

@@ -16,6 +16,8 @@ from thundernna_ext.models import ModelSession
 from .images import convert_to_image, convert_to_tensor, get_size
 from .weight_loading import WeightSource
 
+DETECTOR_HINT = "An object detector needs COCO annotations: --labels instances.json."
+
 
 @dataclass(frozen=True)
 class Classifier:
@@ -87,14 +89,16 @@ class Classifier:
             images = classifier.preprocess(image)[None].to(device)
             try:
                 return classifier, classifier.compute_logits(images).shape[1]
-            except (RuntimeError, ValueError, AssertionError) as error:
+            except (RuntimeError, ValueError, TypeError, AssertionError) as error:
                 if "output=" in str(error):
-                    raise ValueError(f"{error}\nThe command's option is --model-output.") from error
+                    raise ValueError(
+                        f"{error}\nThe command's option is --model-output. {DETECTOR_HINT}"
+                    ) from error
                 errors.append(f"input shape {list(images.shape)}: {error}")
         details = "".join(f"  {error}\n" for error in errors)
         raise ValueError(
             f"the model fails on the first image:\n{details}If the cause is the input's height "
-            "and width, pass --size."
+            f"and width, pass --size. {DETECTOR_HINT}"
         )
 
     def describe_preprocessing(self) -> str:
@@ -108,8 +112,12 @@ class Classifier:
             geometry = "all resized to the model's {}x{}".format(*self.size)
         else:
             geometry = "not resized or cropped, since all have the model's {}x{}".format(*self.size)
+        return f"{geometry}; {self.describe_normalization()}"
+
+    def describe_normalization(self) -> str:
+        """With the source of the weights, if they are from --checkpoint."""
         weights = f"; {self.weight_source.describe()}" if self.weight_source else ""
         if not self.mean:
-            return f"{geometry}; not normalized{weights}"
+            return f"not normalized{weights}"
         mean, std = ([round(value, 4) for value in each or ()] for each in (self.mean, self.std))
-        return f"{geometry}; mean {mean}, std {std}{weights}"
+        return f"mean {mean}, std {std}{weights}"

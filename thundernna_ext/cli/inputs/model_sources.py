@@ -58,7 +58,7 @@ def load_classifier(
                 f"the model {spec!r} should be timm:NAME, torchvision:NAME, hf:NAME or "
                 "file.py:factory, as in timm:resnet18.tv_in1k"
             )
-        network = _call_factory(Path(file), factory)
+        network = call_factory(Path(file), factory)
         classifier = _configure_factory_model(network, overrides.size, fallback or overrides)
         if weights:
             classifier = apply_weights(classifier, weights, "Check the factory's architecture.")
@@ -70,11 +70,15 @@ def load_classifier(
         classifier = replace(classifier, mean=overrides.mean, std=overrides.std)
     elif classifier.channel_count == 1 and classifier.mean and classifier.std:
         classifier = replace(classifier, mean=[fmean(classifier.mean)], std=[fmean(classifier.std)])
-    if isinstance(classifier.network, nn.Module):
-        classifier.network.to(device)
-        with suppress(NotImplementedError):  # An exported module's mode is fixed.
-            classifier.network.eval()
+    prepare_network(classifier.network, device)
     return classifier
+
+
+def prepare_network(network: Any, device: torch.device) -> None:
+    if isinstance(network, nn.Module):
+        network.to(device)
+        with suppress(NotImplementedError):  # An exported module's mode is fixed.
+            network.eval()
 
 
 def get_model_path(spec: str) -> Path:
@@ -84,7 +88,7 @@ def get_model_path(spec: str) -> Path:
     return Path(name.removeprefix("local-dir:") if is_hub_model else spec.rpartition(":")[0])
 
 
-def _call_factory(path: Path, name: str) -> Any:
+def call_factory(path: Path, name: str) -> Any:
     if not path.is_file():
         raise ValueError(f"there is no model file {path}")
     spec = importlib.util.spec_from_file_location(f"thundernna_model_{path.stem}", path)
@@ -180,16 +184,23 @@ def _configure_timm_model(
     )
 
 
+def get_torchvision_weights(architecture: str, tag: str) -> Any:
+    from torchvision import models
+
+    choices = models.get_model_weights(architecture).__members__
+    weights = choices.get(tag.upper() or "DEFAULT")
+    if weights is None:
+        raise ValueError(f"{architecture} has the weights {', '.join(choices)}, not {tag!r}")
+    return weights
+
+
 def _load_torchvision_model(name: str, size: int | None, file: WeightFile | None) -> Classifier:
     from torchvision import models, transforms
 
     architecture, _, tag = name.partition(".")
     if architecture not in models.list_models(models):
         raise ValueError(f"torchvision has no classifier {architecture!r}; try resnet18")
-    choices = models.get_model_weights(architecture).__members__
-    weights = choices.get(tag.upper() or "DEFAULT")
-    if weights is None:
-        raise ValueError(f"{architecture} has the weights {', '.join(choices)}, not {tag!r}")
+    weights = get_torchvision_weights(architecture, tag)
     preset = weights.transforms()
     if recorded := architectures.get_torchvision_arguments(file) if file else {}:
         preset = weights.transforms(
@@ -229,11 +240,7 @@ def _load_hugging_face_model(name: str, size: int | None, weights: WeightFile | 
         )
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-    network, loading_info = AutoModelForImageClassification.from_pretrained(
-        name, output_loading_info=True
-    )
-    if missing := sorted(key for key in loading_info["missing_keys"] if "num_batches" not in key):
-        raise ValueError(f"hf:{name} is not a trained classifier: it has no {missing[0]}")
+    network = load_pretrained(AutoModelForImageClassification, name, "classifier")
     processor = AutoImageProcessor.from_pretrained(name)
     is_gray = getattr(network.config, "num_channels", 3) == 1
     is_bgr = getattr(processor, "do_flip_channel_order", False) and not is_gray
@@ -250,24 +257,37 @@ def _load_hugging_face_model(name: str, size: int | None, weights: WeightFile | 
 
     if size:
         _scale_processor(processor, *(size / side for side in process_color("black").shape[1:]))
-    # Processors express rescaling in many ways, so measure it, at the center to avoid any padding.
-    black, white = process_color("black"), process_color("white")
-    height, width = black.shape[1:]
-    black, white = (each[:, height // 2, width // 2, None, None] for each in (black, white))
-    std = 1 / (white - black)
-    mean = -black * std
+    mean, std = measure_normalization(process)
+    height, width = process_color("black").shape[1:]
+    scale, offset = (torch.tensor(each)[:, None, None] for each in (std, mean))
     is_resized = size is None or (height, width) == (size, size)
     labels = [label for _, label in sorted(network.config.id2label.items())]
     return Classifier(
         nn.Sequential(_FlipChannels(), network) if is_bgr else network,
-        [round(value, 6) for value in mean.flatten().tolist()],
-        [round(value, 6) for value in std.flatten().tolist()],
+        mean,
+        std,
         (size, size) if size else (height, width),
-        (lambda image: convert_to_image(process(image) * std + mean)) if is_resized else None,
+        (lambda image: convert_to_image(process(image) * scale + offset)) if is_resized else None,
         1 if is_gray else 3,
         *_add_imagenet_synonyms(labels),
         interpolation=int(getattr(processor, "resample", Image.Resampling.BILINEAR)),
     )
+
+
+def load_pretrained(auto_class: Any, name: str, noun: str) -> Any:
+    network, loading_info = auto_class.from_pretrained(name, output_loading_info=True)
+    if missing := sorted(key for key in loading_info["missing_keys"] if "num_batches" not in key):
+        raise ValueError(f"hf:{name} is not a trained {noun}: it has no {missing[0]}")
+    return network
+
+
+def measure_normalization(process: Callable[[Image.Image], Tensor]) -> list[list[float]]:
+    """Return the mean and the std. Processors express rescaling in many ways, so it is measured,
+    at the center to avoid any padding."""
+    outputs = (process(Image.new("RGB", (256, 256), color)) for color in ("black", "white"))
+    black, white = (each[:, each.shape[1] // 2, each.shape[2] // 2] for each in outputs)
+    std = 1 / (white - black)
+    return [[round(value, 6) for value in each.tolist()] for each in (-black * std, std)]
 
 
 def _scale_processor(processor: Any, height_scale: float, width_scale: float) -> None:

@@ -17,9 +17,9 @@ MISMATCH_REMEDY = (
 )
 
 
-def apply_weights(
-    classifier: Classifier, weights: WeightFile, remedy: str = MISMATCH_REMEDY
-) -> Classifier:
+def apply_weights[C: Classifier](
+    classifier: C, weights: WeightFile, remedy: str = MISMATCH_REMEDY
+) -> C:
     if not isinstance(classifier.network, nn.Module):
         raise ValueError("--checkpoint needs a factory that returns an nn.Module")
     source = load_weights(classifier.network, weights, remedy)

@@ -50,6 +50,10 @@ def print_results(
             "Transfer to {model}: accuracy is {clean_accuracy:.1%} on the clean images and "
             "{accuracy:.1%} on the adversarial ones.".format(**transfer)
         )
+    print_closing_lines(summary, report_path)
+
+
+def print_closing_lines(summary: dict[str, Any], report_path: Path) -> None:
     for check in summary.get("fail_under", []):
         print(describe_check(check))
     print_warnings(summary["notes"])

@@ -79,10 +79,10 @@ def create_tiles(
     ]
 
 
-def encode_data_uri(pixels: Tensor) -> str:
+def encode_data_uri(pixels: Tensor, side: int = THUMBNAIL_SIDE) -> str:
     image, buffer = convert_to_image(pixels), io.BytesIO()
-    is_small = max(image.size) <= THUMBNAIL_SIDE
+    is_small = max(image.size) <= side
     resample = Image.Resampling.NEAREST if is_small else Image.Resampling.BILINEAR
-    thumbnail = ImageOps.contain(image, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), resample)
+    thumbnail = ImageOps.contain(image, (side, side), resample)
     thumbnail.save(buffer, "JPEG", quality=90, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from thundernna_ext.core.threat_models import THREAT_MODELS
@@ -27,7 +27,7 @@ from .selection import EXAMPLE_COUNT, select_diverse
 WEAKEST_CLASS_COUNT = 10
 THREAT_EXAMPLE_COUNT = 2  # For each norm of a run with several.
 ENVIRONMENT = Environment(
-    loader=PackageLoader(__package__, ""),
+    loader=ChoiceLoader([PackageLoader(__package__, ""), PackageLoader("thundernna_ext.cli", "")]),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

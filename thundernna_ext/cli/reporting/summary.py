@@ -13,6 +13,8 @@ import torch
 from thundernna_ext.evaluation.report import BUDGET_FIELDS
 
 from .. import gate
+from ..job import Job
+from ..storage.records import Records
 from .attacks import describe_attack
 from .results import Results, UnionResults
 
@@ -33,8 +35,6 @@ def create_summary(
         parts, findings = [results], _summarize_attack(results)
     if job.arguments.fail_under or job.arguments.fail_under_clean is not None:
         findings["fail_under"] = gate.check_limits(job.arguments, evaluation, len(records.skipped))
-    device = job.device
-    checksums = job.image_checksums[records.columns["index"]]
     return {
         "format": RESULTS_FORMAT,
         "command": job.arguments.command,
@@ -51,6 +51,17 @@ def create_summary(
         ],
         **findings,
         "notes": [*results.notes, *job.labels.notes, *job.dataset.notes],
+        **describe_run(job, records, [each.records for each in parts], process_count),
+    }
+
+
+def describe_run(
+    job: Job, records: Records, parts: list[Records], process_count: int
+) -> dict[str, Any]:
+    """The inputs, settings and work of a run. `parts` has the records of each norm."""
+    device = job.device
+    checksums = job.image_checksums[records.columns["index"]]
+    return {
         "skipped": [
             {"file": job.names[index], "reason": reason}
             for index, reason in sorted(records.skipped.items())
@@ -62,9 +73,9 @@ def create_summary(
         "run": {
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": process_count,
-            "seconds": sum(each.records.seconds for each in parts) / process_count,
+            "seconds": sum(each.seconds for each in parts) / process_count,
             **{
-                name: sum(int(each.records.columns[name].sum()) for each in parts)
+                name: sum(int(each.columns[name].sum()) for each in parts)
                 for name in ("gradient_passes", "forward_passes")
             },
         },
