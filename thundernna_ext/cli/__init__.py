@@ -1,7 +1,8 @@
 """The `thundernna` command.
 
 The path of an image: `inputs` (listed, labeled, decoded) -> `pipeline` (attacked by the `job`'s
-evaluators) -> `storage` (checkpointed, then published) -> `reporting`.
+evaluators) -> `storage` (checkpointed, then published) -> `reporting`. `detection` has what
+differs for an object detector.
 """
 
 import ctypes
@@ -24,7 +25,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Each imports torch, which --help should not wait for.
-        if arguments.command == "diff":
+        from .detection.selection import is_detection_command
+
+        is_detection = is_detection_command(arguments)
+        if is_detection and arguments.command == "diff":
+            from .detection.diff.command import run_detection_diff as run_command
+        elif is_detection:
+            from .detection.command import run_detection as run_command
+        elif arguments.command == "diff":
             from .diff import run_diff as run_command
         elif arguments.command == "universal":
             from .universal import run_universal as run_command
