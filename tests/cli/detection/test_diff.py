@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from thundernna_ext.cli.detection.diff.jackknife import estimate_change
+from thundernna_ext.evaluation.detection import compute_metrics
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.integers(5, 20), st.integers(0, 1000))
+def test_the_jackknife_of_a_mean_is_the_t_test(count, seed):
+    values = np.random.default_rng(seed).normal(0.01, 0.05, count)
+    estimate = estimate_change(lambda indices: values[indices].mean(), np.ones(count, bool))
+    expected = stats.ttest_1samp(values, 0)
+    assert estimate.interval == pytest.approx(expected.confidence_interval())
+    assert estimate.p_value == pytest.approx(expected.pvalue)
+
+
+def draw_images(generator, count):
+    """Objects, and the detections of two models, of which the second places boxes less exactly."""
+    images = []
+    for object_count in generator.geometric(0.3, count) - 1:
+        corners = generator.uniform(0, 400, (object_count, 2))
+        boxes = np.hstack([corners, corners + 60])
+        classes, difficulty = generator.integers(3, size=object_count), generator.normal()
+        scores = generator.normal(-difficulty, 1, object_count)
+        errors = generator.normal(size=(2, object_count, 4)) * np.exp(0.3 * difficulty)
+        columns = (
+            (boxes, 1 + 0 * scores),
+            (boxes + 4 * errors[0], scores),
+            (boxes + 5 * errors[1], scores),
+        )
+        images.append([np.column_stack([each, classes, score]) for each, score in columns])
+    return images
+
+
+def compute_change(images):
+    objects, before, after = zip(*images, strict=True)
+    return compute_metrics(objects, after).ap - compute_metrics(objects, before).ap
+
+
+def test_the_interval_covers_the_change_on_all_images():
+    generator, covered_count = np.random.default_rng(0), 0
+    expected = compute_change(draw_images(generator, 2000))
+    for _ in range(20):
+        images = draw_images(generator, 12)
+        low, high = estimate_change(
+            lambda indices, images=images: compute_change([images[i] for i in indices]),
+            np.array([len(each[0]) > 0 for each in images]),
+        ).interval
+        covered_count += low <= expected <= high and high - low < 0.6
+    assert covered_count >= 17
+
+
+def test_a_regression_fails_and_an_improvement_passes(run_detector, run_cli):
+    good = run_detector(out="good")
+    bad = run_detector(factory="create_color_blind_detector", out="bad")
+    worse = run_cli("diff", good.out, bad.out, "--fail-on-regression", out="worse")
+    (budget,) = worse.results["budgets"]
+    expected = bad.results["budgets"][0]["ap"] - good.results["budgets"][0]["ap"]
+    assert worse.status == 1 and budget["change"] == pytest.approx(expected)
+    assert budget["interval"][0] < expected < budget["interval"][1] < 0
+    assert "fell" in worse.report and len(worse.rows) > 0
+    assert run_cli("diff", good.out, bad.out, out="ungated").status == 0
+    assert run_cli("diff", bad.out, good.out, "--fail-on-regression", out="better").status == 0
+    same = run_cli("diff", good.out, good.out, "--fail-on-regression", out="same")
+    assert same.status == 0 and same.results["clean"]["interval"] == [0, 0]
+    private = run_cli("diff", good.out, bad.out, "--no-examples", out="private")
+    assert str(good.out) in worse.report and str(good.out) not in private.report
+
+
+def test_an_inconclusive_change_names_an_image_count(run_detector, run_cli):
+    before, after = (
+        run_detector(out="a"),
+        run_detector(factory="create_corner_blind_detector", out="b"),
+    )
+    run = run_cli("diff", before.out, after.out, "--fail-on-regression")
+    (budget,) = run.results["budgets"]
+    assert run.status == 0 and budget["change"] < 0 and not budget["significant"]
+    count = run.results["verdict"]["to_settle"]["images"]
+    assert count > 12 and f"About {count:,} images" in run.text
+
+
+def test_runs_that_are_not_comparable(run_detector, run_cli, coco, image_directory):
+    baseline = run_detector(out="baseline").out
+    others = {
+        "differ in loss": run_detector("--loss", "hide", out="loss"),
+        "no budget in common": run_detector(eps="1/255", out="budget"),
+        "not of a detector": run_cli("evaluate", image_directory / "00.png", out="classifier"),
+        "has changed": run_detector(out="edited"),
+    }
+    (others["has changed"].out / "detections-clean.json").write_text("[]")
+    coco["annotations"][-1]["bbox"][3] += 1
+    others["different objects"] = run_detector(out="objects")
+    del coco["images"][0]
+    others["different images"] = run_detector(out="images")
+    for expected, other in others.items():
+        run = run_cli("diff", baseline, other.out)
+        assert run.status == 2 and expected in run.text
+
+
+def test_a_masked_gradient_passes_neither_gate(run_detector, run_cli):
+    options = "--method", "pgd", "--fail-under", 0.05
+    plain = run_detector(*options, out="plain")
+    masked = run_detector(*options, factory="create_rounding_detector", out="masked")
+    assert (plain.status, masked.status) == (0, 1)
+    assert masked.results["budgets"][0]["ap"] > plain.results["budgets"][0]["ap"]
+    assert run_cli("diff", plain.out, masked.out).results["verdict"]["fell"] == ["4/255"]
+
+
+def test_an_image_that_one_run_skipped_is_not_compared(run_detector, run_cli, tmp_path):
+    before = run_detector(out="before")
+    (tmp_path / "in" / "photo05.png").write_bytes(b"")
+    run = run_cli("diff", before.out, run_detector(out="after").out)
+    assert (run.status, run.results["samples"], run.results["clean"]["change"]) == (3, 11, 0)
