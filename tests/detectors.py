@@ -27,13 +27,13 @@ def load_coco(side=None):
     category_ids = sorted(each["id"] for each in content["categories"])
     for entry in content["images"]:
         image = Image.open(assets.get_data_directory() / "coco" / entry["file_name"]).convert("RGB")
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+        resized = image.resize((side, side), Image.Resampling.BILINEAR) if side else image
+        pixels = torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
         objects = [each for each in content["annotations"] if each["image_id"] == entry["id"]]
         boxes = torch.tensor([each["bbox"] for each in objects], dtype=torch.float64).view(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         classes = [each["category_id"] for each in objects]
         if side:
-            pixels = functional.interpolate(pixels[None], (side, side), mode="bilinear")[0]
             boxes *= side / boxes.new_tensor(image.size * 2)
             classes = list(map(category_ids.index, classes))
         images.append(pixels.contiguous())

@@ -48,6 +48,8 @@ class ModelAdapter:
     ) -> None:
         self.session = session = model if isinstance(model, ModelSession) else ModelSession(model)
         if isinstance(session.model, list | tuple):
+            if kind == "detection":
+                raise TypeError("The outputs of several detectors have no mean: pass one detector")
             member_output = "auto" if output == "labels" else output
             members = [ModelAdapter(each, images, member_output, kind) for each in session.model]
             session.model = ModelEnsemble(

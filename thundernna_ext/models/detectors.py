@@ -20,7 +20,7 @@ from . import torchvision_detectors
 from .outputs import convert_arrays
 from .scores import ABSENT_LOGIT, convert_class_logits, convert_scores
 
-_MAX_CLASS_COUNT = 2048  # Of a model that returns only its detections.
+MAX_CLASS_COUNT = 2048  # Of a model that returns only its detections.
 _SIGMOID_DETECTION_COUNT = 100  # As the post-processing of transformers keeps.
 _REMEDY = (
     "pass as output= a function of that value that returns boxes [N, Q, 4] as x1, y1, x2, y2 in "
@@ -144,13 +144,13 @@ def _read_candidates(output: Any, sizes: Tensor) -> DetectorOutput:
 def _convert_to_candidates(output: Sequence[Any], detections: Tensor) -> tuple[Tensor, Tensor]:
     """The detections themselves, for a model that shows nothing from before its suppression."""
     classes = detections[..., CLASS_COLUMN, None].long()
-    if classes.max() >= _MAX_CLASS_COUNT:
-        raise ValueError(f"The model returned a class above {_MAX_CLASS_COUNT - 1}: {_REMEDY}")
+    if classes.max() >= MAX_CLASS_COUNT:
+        raise ValueError(f"The model returned a class above {MAX_CLASS_COUNT - 1}: {_REMEDY}")
     rows = []
     for each in output:
         scores, order = each["scores"].float().sort(descending=True, stable=True)
         columns = torch.cat([convert_scores(scores)[:, None], each["boxes"].float()[order]], 1)
         rows.append(functional.pad(columns, (0, 0, 0, MAX_DETECTION_COUNT - len(order))))
     values, boxes = torch.stack(rows).split([1, 4], 2)
-    logits = values.new_full((*classes.shape[:2], _MAX_CLASS_COUNT), ABSENT_LOGIT)
+    logits = values.new_full((*classes.shape[:2], MAX_CLASS_COUNT), ABSENT_LOGIT)
     return logits.scatter(2, classes.clamp_min(0), values.where(classes >= 0, ABSENT_LOGIT)), boxes

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from thundernna_ext.core.boxes import CLASS_COLUMN
 from thundernna_ext.evaluation import Evaluator
-from thundernna_ext.models.detectors import _MAX_CLASS_COUNT
+from thundernna_ext.models.detectors import MAX_CLASS_COUNT
 
 from ..inputs.classes import ClassIndex, read_class_file
 from ..inputs.dataset import Dataset
@@ -88,7 +88,7 @@ class DetectionJob(Job):
     def _map_categories(self) -> CategoryMap:
         inputs = self.annotations.categories, self.annotations.used_categories
         # A model that returns only its detections does not reveal its class count.
-        count = None if self.class_count == _MAX_CLASS_COUNT else self.class_count
+        count = None if self.class_count == MAX_CLASS_COUNT else self.class_count
         if path := self.arguments.classes:
             return map_by_name(*inputs, self._read_classes(path, is_upper_bound=count is None))
         if names := self.classifier.class_names:

@@ -106,13 +106,13 @@ class DetectionObjective(Objective):
             # Suppression may keep any of the candidates, so the nearest one always takes part.
             is_eligible = (overlaps > _DETECTED_IOU + 0.1) | _is_nearest(overlaps)
             return loss + average(_raise_logits(others, is_eligible))
-        # Average precision falls fastest when false detections outrank the objects.
         loss = loss + _BOX_WEIGHT * average(_displace_boxes(output, labels, own_logits, is_near))
-        top_logits, top_classes = logits.max(2)
-        is_true = (is_near & (top_classes[:, None] == classes[..., None])).any(1)
-        return loss + _FABRICATION_WEIGHT * _raise_highest(
-            top_logits.where(~is_true, _ABSENT_LOGIT)
-        )
+        # Average precision falls fastest when false detections outrank the objects.
+        # It ignores a class without objects, so they get the image's own classes if it has any.
+        is_true = (classes[..., None] == classes[:, None]).to(overlaps) @ is_near.to(overlaps) > 0
+        false_logits = own_logits.where(is_object[..., None] & ~is_true, _ABSENT_LOGIT).amax(1)
+        false_logits = false_logits.where(is_object.any(1, keepdim=True), logits.amax(2))
+        return loss + _FABRICATION_WEIGHT * _raise_highest(false_logits)
 
     def compute_margin(self, output: DetectorOutput, labels: Tensor) -> Tensor:
         loss = self.evaluate_loss(output, labels).detach().double()
