@@ -117,7 +117,13 @@ class Validation:
             )
 
     def run_tests(self, deadline):
-        command = [*PYTEST, "-rfE", "--durations=5", *self.options.tests]
+        command = [
+            *PYTEST,
+            "-rfE",
+            "--durations=5",
+            "--continue-on-collection-errors",
+            *self.options.tests,
+        ]
         if self.options.device == "cuda":
             command += ["-k", "cuda or graph"]
         process_count = min(len(os.sched_getaffinity(0)) // 2, 8)

@@ -29,7 +29,7 @@ class Batch:
     model_kwargs: Any = field(default_factory=dict)
     """Per-sample keyword arguments of the model."""
     clean_output: Any = None
-    """A classifier's or detector's output, once it is known, so that no attack computes it again."""
+    """A classifier's or detector's output, once known, so that no attack computes it again."""
 
     def __len__(self) -> int:
         return len(self.images)
