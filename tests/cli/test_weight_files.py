@@ -165,3 +165,27 @@ def test_mismatch_names_the_keys(changes, message):
     state = add_prefix("model.") | changes
     with pytest.raises(ValueError, match=message):
         load_state({key: tensor for key, tensor in state.items() if tensor is not None})
+
+
+HEAD = nn.Linear(5, 2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"model": STATE, "head": HEAD.state_dict()},
+        {"model": STATE, "output": HEAD},
+        {"model": STATE, "head": HEAD.weight},
+        {"model": STATE, "outputs": [HEAD.state_dict()]},
+        {"state_dict": {"model": STATE, "head": HEAD.state_dict()}},
+    ],
+)
+def test_layer_in_another_entry_is_an_error(tmp_path, content):
+    with pytest.raises(ValueError, match=r"has weights outside \S*model"):
+        save_and_read(tmp_path, content)
+
+
+def test_model_copies_and_optimizer_state_are_ignored(tmp_path):
+    optimizer = {"state": {"head.weight": {"exp_avg": HEAD.weight}}, "param_groups": []}
+    content = {"model": STATE, "solver": optimizer, "best_weights": list(EMA_STATE.values())}
+    assert save_and_read(tmp_path, content).entry == "model"

@@ -1,6 +1,7 @@
 """Reads the state dict in a `--checkpoint` file without running pickled code."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ STATE_DICT_ENTRIES = (
     *("state_dict_ema", "model_ema", "ema_state_dict", "model_ema_state_dict", "ema_model", "ema"),
     *("state_dict", "model", "model_state_dict", "model_state", "net", "module"),
 )
+TRAINING_ENTRY_PATTERN = re.compile(
+    r"optim|scheduler|^(loss|criterion)|^(hyper_parameters|hparams|args|callbacks|loops)$"
+)
+LAYER_KEY_PATTERN = re.compile(r"weight|kernel|head|classifier|fc|linear|proj", re.IGNORECASE)
 ZIP_SIGNATURE = b"PK\x03\x04"
 REMEDY = "save the weights with torch.save(model.state_dict(), FILE)"
 
@@ -42,6 +47,12 @@ def read_weight_file(path: Path) -> WeightFile:
     if entry is None:
         found = f"several state dicts ({abbreviate_list(list(candidates))})"
         raise ValueError(f"{path} has {found if candidates else 'no state dict'}; {REMEDY}")
+    if layers := list(_iterate_sibling_layers(content, entry, candidates[entry])):
+        raise ValueError(
+            f"{path} has weights outside {entry or 'its state dict'} ({abbreviate_list(layers)}), "
+            "which may be part of the model; save one state dict of the whole model, and build "
+            "it in --model file.py:factory if it has extra layers"
+        )
     return WeightFile(path, checksum, entry, candidates[entry], dict(content) if entry else {})
 
 
@@ -99,3 +110,32 @@ def _iterate_state_dicts(
     tensors = {name: content[name] for name in names if isinstance(content[name], Tensor)}
     if any(tensor.dim() > 1 for tensor in tensors.values()):
         yield ".".join(keys), tensors
+
+
+def _iterate_sibling_layers(
+    content: Any, entry: str, state_dict: dict[str, Tensor], prefix: str = ""
+) -> Iterator[str]:
+    """Yield the keys of the weight matrices outside `entry`, except in copies of `state_dict`."""
+    model_shapes = {matrix.shape for _, matrix in _iterate_matrices(state_dict, "", set())}
+    for name, value in content.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and f"{entry}.".startswith(f"{key}."):
+            yield from _iterate_sibling_layers(value, entry, state_dict, f"{key}.")
+        elif state_dict.get(name) is not value and not TRAINING_ENTRY_PATTERN.search(str(name)):
+            matrices = dict(_iterate_matrices(value, key, set()))
+            shapes = {matrix.shape for matrix in matrices.values()}
+            # An EMA copy may have other keys, and no buffers.
+            if not (shapes <= model_shapes and 2 * len(shapes) > len(model_shapes)):
+                yield from filter(LAYER_KEY_PATTERN.search, matrices)
+
+
+def _iterate_matrices(value: Any, key: str, visited: set[int]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the floating-point tensors of two or more dimensions, outside optimizer state."""
+    if isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point():
+        yield key, value
+    elif isinstance(value, dict | list | tuple) and id(value) not in visited:
+        visited.add(id(value))
+        items = value if isinstance(value, dict) else dict(enumerate(value))
+        if "param_groups" not in items:
+            for name, item in items.items():
+                yield from _iterate_matrices(item, f"{key}.{name}", visited)
