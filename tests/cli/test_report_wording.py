@@ -132,3 +132,12 @@ def test_weak_classes_are_listed_weakest_first():
         ("d", 117 / 160),
         ("b", 109 / 160),
     ]
+
+
+@pytest.mark.parametrize(
+    ("robust_counts", "size"), [((99, 100), 100), ((9800, 10000), 10000), ((7, 10), 10)]
+)
+def test_a_small_or_insignificant_gap_is_not_a_weak_class(robust_counts, size):
+    is_robust = np.concatenate([np.arange(size) < count for count in robust_counts])
+    verdicts = np.where(is_robust, Verdict.ROBUST, Verdict.FOOLED)
+    assert not list_weak_classes(np.repeat([0, 1], size), verdicts, "ab")
