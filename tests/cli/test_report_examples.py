@@ -6,12 +6,14 @@ import re
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thundernna_ext.cli.reporting.privacy import redact_note
 from thundernna_ext.cli.reporting.selection import EXAMPLE_COUNT, ExampleQuota, select_diverse
 
+from . import factories
 from .conftest import ONE_STEP, get_model_spec, predict_class, save_noise
 
 FOOL_ALL = [*ONE_STEP, "--eps", "64/255"]
@@ -124,3 +126,11 @@ def test_only_a_model_with_scores_has_a_confidence(run_cli, image_directory, fac
     report = run_cli("evaluate", image_directory, *options, eps="64/255").report
     captions = re.findall(r"Attacked<br>.*", report)
     assert {"%" in caption for caption in captions} == {bool(has_scores)}
+
+
+def test_no_examples_hides_the_checkpoint_name(run_cli, image_directory, tmp_path):
+    torch.save(factories.create_linear().state_dict(), path := tmp_path / "secret (1); a.pt")
+    run = run_cli("evaluate", image_directory, *ONE_STEP, "--checkpoint", path, "--no-examples")
+    assert path.name in run.results["preprocessing"]
+    for report in run.report, run_cli("diff", run.out, run.out, "--no-examples", out="diff").report:
+        assert "secret" not in report and "weights from a checkpoint" in report

@@ -19,7 +19,7 @@ from .advice import list_next_steps
 from .charts import Axes
 from .examples import get_example_label
 from .finding import create_finding, describe_check_outcomes
-from .privacy import redact_note
+from .privacy import redact_summary
 from .ranking import list_weak_classes
 from .results import Results, UnionResults
 from .selection import EXAMPLE_COUNT, select_diverse
@@ -50,9 +50,9 @@ ENVIRONMENT.filters.update(
 def render_template(
     name: str, summary: dict[str, Any], no_examples: bool = False, **values: Any
 ) -> str:
-    """With `no_examples`, the notes and page.html's list of skipped files name no file."""
+    """With `no_examples`, the summary and page.html's list of skipped files name no file."""
     if no_examples:
-        summary = summary | {"notes": list(map(redact_note, summary["notes"]))}
+        summary = redact_summary(summary)
     return ENVIRONMENT.get_template(name).render(summary, no_examples=no_examples, **values)
 
 
