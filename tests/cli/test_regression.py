@@ -7,6 +7,7 @@ from scipy import stats
 from thundernna_ext.cli.diff.changes import compare_verdicts
 from thundernna_ext.cli.diff.paired import POWER, estimate_sample_count
 from thundernna_ext.cli.diff.regression import assess_changes
+from thundernna_ext.cli.diff.wording import create_headline, list_details
 from thundernna_ext.evaluation import Verdict
 
 from .conftest import IMAGE_COUNT, ONE_STEP, get_model_spec
@@ -14,14 +15,21 @@ from .conftest import IMAGE_COUNT, ONE_STEP, get_model_spec
 FOOLED, MASKED, ROBUST = Verdict.FOOLED, Verdict.MASKED, Verdict.ROBUST
 
 
-def assess(*rows):
+def summarize_rows(*rows):
     """Each row counts its images of 200 by (before, after); the first is the clean one."""
     comparisons = []
     for index, counts in enumerate(rows):
         pairs = [pair for pair, count in counts.items() for _ in range(count)]
         before, after = np.array(pairs + [(ROBUST, ROBUST)] * (200 - len(pairs))).T
-        comparisons.append({"name": index + 1, **compare_verdicts(before, after)})
-    return assess_changes({"samples": 200, "clean": comparisons[0], "budgets": comparisons[1:]})
+        comparisons.append(
+            {"name": index + 1, "eps": 0.1, "norm": "linf", **compare_verdicts(before, after)}
+        )
+    summary = {"samples": 200, "clean": comparisons[0], "budgets": comparisons[1:]}
+    return summary | {"verdict": assess_changes(summary)}
+
+
+def assess(*rows):
+    return summarize_rows(*rows)["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -90,3 +98,19 @@ def test_an_image_that_one_run_skipped_is_left_out(run_cli, image_directory, eps
         assert (run.status, run.results["samples"], run.rows) == (3, IMAGE_COUNT - 1, [])
         assert "only one run could read are not compared: 1" in run.report
         assert "by name and label only" in run.report
+
+
+@pytest.mark.parametrize(
+    ("counts", "headline"),
+    [
+        ({(MASKED, FOOLED): 200}, "Inconclusive: masked images"),
+        ({(ROBUST, MASKED): 2}, "Inconclusive: 200 images"),
+        ({(ROBUST, MASKED): 200}, "Regression: the later run has masked images"),
+        ({(ROBUST, MASKED): 20, (ROBUST, FOOLED): 20}, "Regression: accuracy fell"),
+    ],
+)
+def test_headline_distinguishes_masking_from_a_measured_change(counts, headline):
+    summary = summarize_rows({}, counts)
+    assert create_headline(summary).startswith(headline)
+    details = " ".join(list_details(summary))
+    assert "More images do not remove" in details and "would settle" not in details

@@ -22,7 +22,7 @@ from ..storage.directory import OutputDirectory
 from ..storage.layout import REPORT, RESULTS, SAMPLES, SETTINGS, Column
 from . import wording
 from .changes import VerdictPair, pair_verdicts, summarize_changes
-from .regression import list_comparisons
+from .regression import is_masking_regression, list_comparisons
 from .runs import Run, drop_skipped_images, read_run, validate_comparable
 
 
@@ -67,6 +67,8 @@ def print_diff(arguments: Namespace, summary: dict[str, Any]) -> ExitStatus:
 
 
 def _describe_gate(summary: dict[str, Any]) -> str:
+    if is_masking_regression(summary):
+        return "FAIL: masked images count as not robust (--fail-on-regression)."
     metric = wording.get_metric(summary)
     outcome = f"FAIL: {metric} fell" if summary["verdict"]["fell"] else f"PASS: no {metric} fell"
     return f"{outcome} significantly (--fail-on-regression)."

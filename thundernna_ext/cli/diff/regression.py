@@ -13,6 +13,34 @@ def list_comparisons(summary: dict[str, Any]) -> list[dict[str, Any]]:
     return [summary["clean"], *summary["budgets"], *filter(None, [summary.get("worst_case")])]
 
 
+def get_masked_fraction(comparison: dict[str, Any], run: str) -> float:
+    """Return the width of the range that masked images leave in `run`: "before" or "after"."""
+    low, high = comparison[f"{run}_range"]
+    return high - low
+
+
+def has_masked_images(comparison: dict[str, Any]) -> bool:
+    return any(get_masked_fraction(comparison, run) for run in ("before", "after"))
+
+
+def list_masked_falls(summary: dict[str, Any]) -> list[str]:
+    """Return the names of the falls that are significant only because masked images count as not
+    robust. A comparison's `p_value` allows for either verdict."""
+    verdict = summary["verdict"]
+    return [
+        each["name"]
+        for each in list_comparisons(summary)
+        if each["name"] in verdict["fell"]
+        and get_masked_fraction(each, "after")
+        and each["p_value"] >= 2 * verdict["level"]
+    ]
+
+
+def is_masking_regression(summary: dict[str, Any]) -> bool:
+    """Whether there is a regression, and every fall depends on masked images."""
+    return 0 < len(summary["verdict"]["fell"]) == len(list_masked_falls(summary))
+
+
 def assess_changes(summary: dict[str, Any]) -> dict[str, Any]:
     """Run a one-sided test on each comparison, with Bonferroni's correction for their number.
 
@@ -26,10 +54,13 @@ def assess_changes(summary: dict[str, Any]) -> dict[str, Any]:
     fell = [e["name"] for e in falls if compute_mcnemar_p_value(e["gained"], e["lost"]) < 2 * level]
     rose = [each["name"] for each in rises if each["p_value"] < 2 * level]
     candidates = []
-    if not fell:
-        # More images cannot show a rise that the baseline's masked images may account for.
-        unmasked = [each for each in rises if each["before_range"][0] == each["before_range"][1]]
-        candidates = falls + ([] if rose else unmasked) if falls or rises else comparisons
+    # More images cannot show a change that masked images may account for.
+    if not fell and (falls or rises):
+        candidates = [
+            each for each in falls if each["after_range"][1] < each["before_range"][0]
+        ] + [each for each in rises if not rose and not get_masked_fraction(each, "before")]
+    elif not fell and not any(map(has_masked_images, comparisons)):
+        candidates = comparisons
     estimates = [_estimate_images(each, summary["samples"], level) for each in candidates]
     # Without a change, the count must suffice for every comparison.
     estimate = (min if falls or rises else max)(estimates, key=lambda e: e["images"], default=None)

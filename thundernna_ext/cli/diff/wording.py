@@ -7,10 +7,14 @@ from thundernna_ext.evaluation.union import WORST_CASE
 from ..reporting.glossary import explain_budget
 from ..reporting.wording import format_percent
 from .paired import POWER
-from .regression import list_comparisons
+from .regression import (
+    has_masked_images,
+    is_masking_regression,
+    list_comparisons,
+    list_masked_falls,
+)
 
 HEADINGS = ["before", "after", "change", "95% interval", "p", "gained", "lost"]
-_RANGE_KEYS = "before_range", "after_range"
 
 
 def get_metric(summary: dict[str, Any]) -> str:
@@ -41,6 +45,8 @@ def describe_subject(name: str) -> str:
 def create_headline(summary: dict[str, Any]) -> str:
     verdict, comparisons = summary["verdict"], list_comparisons(summary)
     metric = get_metric(summary)
+    if is_masking_regression(summary):
+        return f"Regression: the later run has masked images, so its {metric} is unconfirmed."
     if verdict["fell"]:
         return f"Regression: {metric} fell by more than chance explains."
     if verdict["rose"]:
@@ -48,6 +54,8 @@ def create_headline(summary: dict[str, Any]) -> str:
     if any(each["gained"] or each["lost"] or each["change"] for each in comparisons):
         count = summary["samples"]
         return f"Inconclusive: {count} images show neither a regression nor an improvement."
+    if any(map(has_masked_images, comparisons)):
+        return f"Inconclusive: masked images leave the change in {metric} unknown."
     return f"No change: {metric} is the same in both runs, image by image."
 
 
@@ -55,9 +63,17 @@ def list_details(summary: dict[str, Any]) -> list[str]:
     """The sentences that follow the headline."""
     verdict, metric, sentences = summary["verdict"], get_metric(summary), []
     comparisons = {each["name"]: each for each in list_comparisons(summary)}
+    masked_falls = list_masked_falls(summary)
     for verb in "fell", "rose":
-        if changes := [_describe_change(comparisons[name]) for name in verdict[verb]]:
+        if changes := [
+            _describe_change(comparisons[n]) for n in verdict[verb] if n not in masked_falls
+        ]:
             sentences.append(f"{metric[0].upper()}{metric[1:]} {verb} {'; '.join(changes)}.")
+    if changes := [_describe_change(comparisons[name]) for name in masked_falls]:
+        sentences.append(
+            f"With masked images counted as not robust, {metric} fell {'; '.join(changes)}. If "
+            "they are robust, there is no significant fall."
+        )
     estimate = verdict["to_settle"]
     decided = verdict["fell"] + verdict["rose"]
     if names := [n for n, each in comparisons.items() if each["significant"] and n not in decided]:
@@ -65,10 +81,10 @@ def list_details(summary: dict[str, Any]) -> list[str]:
             f"The change {' and '.join(map(describe_subject, names))} would count by itself, "
             f"but chance can explain it among {len(comparisons)} comparisons."
         )
-    if any(len(set(e[key])) > 1 for e in comparisons.values() for key in _RANGE_KEYS):
+    if any(map(has_masked_images, comparisons.values())):
         sentences.append(
             "The attacks reached no verdict on some images, which count as not robust and never "
-            "as evidence of a rise. More images do not remove that doubt."
+            "as evidence of a rise." + " More images do not remove that doubt." * (not estimate)
         )
     if estimate:
         sentences.append(_describe_estimate(estimate))
@@ -101,7 +117,11 @@ def list_next_steps(summary: dict[str, Any], is_estimate: bool) -> list[str]:
     verdict, steps = summary["verdict"], []
     if summary["unpaired"]:
         steps.append("Repair or remove the files that only one run could read, and repeat both.")
-    if verdict["fell"]:
+    if is_masking_regression(summary):
+        steps.append(
+            "Follow the later run's own report to resolve its masked images, and repeat it."
+        )
+    elif verdict["fell"]:
         steps.append(
             "Keep the earlier model until the fall is explained. `samples.csv` lists the images "
             "that changed."
