@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thundernna_ext.cli.inputs.classes import ClassIndex, read_class_file
+from thundernna_ext.cli.inputs.classes import ClassIndex, ClassOrder, read_class_file
 from thundernna_ext.cli.inputs.labels import read_directory_labels, read_table_labels
 from thundernna_ext.cli.inputs.model_sources import get_imagenet_classes
 
@@ -138,6 +138,18 @@ def test_class_file_variants_equal_the_clean_file(tmp_path, text):
     assert read_class_file(write_file(tmp_path, text), 3)[0] == ["tabby cat", "café, bar", "7 up"]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1: red\n2: green", ["0", "red", "green", "3"]),
+        ("green,3\nred,1", ["0", "red", "2", "green"]),
+        ("0 red\n1 green", ["red", "green", "2", "3"]),
+    ],
+)
+def test_indices_below_an_upper_bound_apply_as_written(tmp_path, text, expected):
+    assert read_class_file(write_file(tmp_path, text), 4, is_upper_bound=True) == (expected, [])
+
+
 def test_numbers_in_class_names_are_kept(tmp_path):
     for names in ["1 star", "2 stars"], ["0", "1"], ["20 km/h", "30 km/h"]:
         assert read_class_file(write_file(tmp_path, "\n".join(names)), 2) == (names, [])
@@ -182,6 +194,21 @@ def test_class_directories():
 def test_class_directories_are_never_guessed(names, classes):
     with pytest.raises(ValueError, match="not among the model's"):
         label_directories(names, classes)
+
+
+def test_recorded_order_is_applied_or_its_conflict_is_an_error():
+    def read_labels(directories, classes):
+        names = [f"{each}/x.jpg" for each in directories]
+        order = ClassOrder("lexicographic")
+        return read_directory_labels(names, classes, order, classes.has_names).values.tolist()
+
+    assert read_labels(range(10), ClassIndex(10)) == list(range(10))
+    assert read_labels(range(1, 11), ClassIndex(10)) == [0, *range(2, 10), 1]
+    for count in 3, 12:
+        with pytest.raises(ValueError, match="--classes FILE with the directory name"):
+            read_labels(range(count), ClassIndex(12))
+    classes = ClassIndex(12, sorted(map(str, range(12))))
+    assert read_labels(range(12), classes) == [0, 1, *range(4, 12), 2, 3]
 
 
 def test_top_level_images_never_silently_drop_the_labels():

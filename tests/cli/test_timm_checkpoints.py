@@ -135,3 +135,25 @@ def test_recorded_options_cannot_load_other_weights(run_cli, tmp_path):
     torch.save(content, path)
     options = [root, "--model", "timm:test_resnet", "--checkpoint", path, *ONE_STEP]
     assert run_cli("evaluate", *options).status == 0
+
+
+def test_class_map_is_required_for_numbered_directories(run_cli, tmp_path):
+    root = save_images(tmp_path / "validation", list("0123"))
+    _, path = train_checkpoint(root, 0, img_size=32, class_map="map.txt")
+    run = run_cli("evaluate", root, "--model", "timm:test_resnet", "--checkpoint", path, *ONE_STEP)
+    assert run.status == 2 and "--class-map" in run.text
+
+
+@pytest.mark.parametrize("has_table", [False, True])
+def test_imagenet_subset_on_the_default_head_requires_the_class_order(run_cli, tmp_path, has_table):
+    ids = ["n01440764", "n02102040"]
+    root = save_images(tmp_path / "validation", ids)
+    _, path = train_checkpoint(root, 0, img_size=32, num_classes=1000)
+    options = [root, "--model", "timm:test_resnet", "--checkpoint", path, *ONE_STEP]
+    (tmp_path / "labels.csv").write_text("\n".join(f"{each}/0.png,{each}" for each in ids))
+    options += ["--labels", tmp_path / "labels.csv"] * has_table
+    run = run_cli("evaluate", *options)
+    assert run.status == 2 and "--classes FILE" in run.text
+    (tmp_path / "classes.txt").write_text("\n".join(ids))
+    rows = run_cli("evaluate", *options, "--classes", tmp_path / "classes.txt").rows
+    assert {row["label"] for row in rows if row["file"].startswith(ids[1])} == {"1"}

@@ -25,7 +25,7 @@ from thundernna_ext.ops.validation import validate_choice
 
 from .inputs import fingerprint, labels
 from .inputs.archive import ArchiveDataset
-from .inputs.classes import ClassIndex, read_class_file
+from .inputs.classes import ClassIndex, ClassOrder, read_class_file
 from .inputs.classifier import Classifier
 from .inputs.dataset import Dataset, has_uniform_size
 from .inputs.discovery import ARRAY_SUFFIX, create_output_names
@@ -53,12 +53,19 @@ class Job:
         classifier = load_classifier(arguments.model, device, overrides)
         classifier = replace(classifier, output=arguments.model_output or "auto")
         classifier, class_count = classifier.detect_channel_count(image, device)
-        names, ids = _select_class_names(classifier, class_count, dataset)
+        names, ids = _select_class_names(classifier, class_count, dataset, bool(arguments.labels))
         if arguments.classes:
-            is_upper_bound = classifier.returns_indices(image, device)
+            is_upper_bound = classifier.class_order.has_default_head or classifier.returns_indices(
+                image, device
+            )
             names, ids = read_class_file(arguments.classes, class_count, is_upper_bound)
         self.classes = ClassIndex(class_count, names, ids)
-        self.labels = _read_labels(arguments, dataset, self.classes, classifier.directory_order)
+        self.labels = _read_labels(arguments, dataset, self.classes, classifier.class_order)
+        has_class_map = classifier.class_order.scheme == "class_map"
+        if has_class_map and self.labels.values is not None and not arguments.classes:
+            raise ValueError(
+                "the checkpoint was trained with --class-map; pass that file as --classes FILE"
+            )
         if arguments.fail_under_clean is not None and self.labels.values is None:
             raise ValueError(
                 "--fail-under-clean needs labels: without them, clean accuracy is always 100%. "
@@ -266,7 +273,7 @@ def _read_first_image(dataset: Dataset) -> Image.Image | Tensor:
 
 
 def _select_class_names(
-    classifier: Classifier, class_count: int, dataset: Dataset
+    classifier: Classifier, class_count: int, dataset: Dataset, has_table: bool
 ) -> tuple[Sequence[str], Sequence[str]]:
     """Return the names and the ids. A checkpoint's head may have other classes than the
     architecture's, even at the same count, so it gets their names only if the ids are in use."""
@@ -275,12 +282,15 @@ def _select_class_names(
         return names, ids
     if len(ids) != class_count:
         return (), ()
-    directories = (name.partition("/")[0] for name in dataset.names)
-    return () if set(ids).isdisjoint(directories) else names, ids
+    is_used = not set(ids).isdisjoint(name.partition("/")[0] for name in dataset.names)
+    # Only the ids of class directories are validated against the training order.
+    if classifier.class_order.has_default_head and (has_table or not is_used):
+        return (), ()
+    return names if is_used else (), ids
 
 
 def _read_labels(
-    arguments: Namespace, dataset: Dataset, classes: ClassIndex, directory_order: str | None
+    arguments: Namespace, dataset: Dataset, classes: ClassIndex, order: ClassOrder
 ) -> labels.Labels:
     if arguments.labels:
         return labels.read_table_labels(arguments.labels, dataset.names, classes)
@@ -288,7 +298,7 @@ def _read_labels(
         return labels.use_predictions(dataset.names)
     if isinstance(dataset, ArchiveDataset):
         return labels.read_archive_labels(dataset, classes)
-    return labels.read_directory_labels(dataset.names, classes, directory_order)
+    return labels.read_directory_labels(dataset.names, classes, order, bool(arguments.classes))
 
 
 def _resolve_target(text: str | None, classes: ClassIndex) -> int | None:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from .discovery import normalize_name
 from .table import LABEL_HEADINGS, find_column, read_text
@@ -17,6 +18,17 @@ SPACE_INDEXED_LINE_PATTERN = rf"{_INDEX}\s+(?P<name>.+)"
 SYNSET_LINE_PATTERN = r"(n\d{8})[\s,;:]+(.+)"
 
 
+class ClassOrder(NamedTuple):
+    """How the training script that wrote a checkpoint numbered the classes."""
+
+    scheme: Literal["unknown", "lexicographic", "natural", "dataset", "class_map"] = "unknown"
+    # Without --num-classes, timm trains only the first logits of the architecture's ImageNet head.
+    has_default_head: bool = False
+
+
+UNKNOWN_ORDER = ClassOrder()
+
+
 class ClassIndex:
     """`names` may list synonyms, as in "tench, Tinca tinca"; `ids` are such as "n01440764"."""
 
@@ -27,7 +39,7 @@ class ClassIndex:
                 "--classes needs one line for each logit"
             )
         self.count = count
-        self.has_names, self.has_ids = bool(names), bool(ids)
+        self.has_names = bool(names)
         self.names = [name.split(",")[0].strip() for name in names] or list(map(str, range(count)))
         # In order of precedence: one class's name can be another's synonym.
         spellings_by_tier = [
@@ -42,6 +54,10 @@ class ClassIndex:
             for index, spellings in enumerate(spellings_by_class):
                 for spelling in spellings:
                     self._tiers[-1][_create_key(spelling)].add(index)
+
+    def has_name(self, text: str) -> bool:
+        """Whether `text` is a class's name or id, as opposed to its index."""
+        return any(_create_key(text) in tier for tier in self._tiers)
 
     def find_class(self, text: str) -> int | None:
         """Return the class that `text` denotes, if any. Raise ValueError if it is ambiguous."""
@@ -86,6 +102,7 @@ def read_class_file(
     """Return the names and the ids. A line may hold an index or a synset id beside the name.
 
     With `is_upper_bound` the file may list fewer classes, and the rest are named by their index.
+    An index in such a file is the class's own, since the count cannot show that it is 1-based.
     """
     lines = [line.strip(" \t,;") for line in re.split(r"[\r\n]+", read_text(path))]
     lines = [line for line in lines if line.strip("{}[]").strip()]
@@ -93,8 +110,17 @@ def read_class_file(
         raise ValueError(f"--classes {path} is empty; list one class name on each line")
     has_heading = find_column(lines[:1], (*LABEL_HEADINGS, "name")) == 0
     if is_upper_bound and 0 < (listed_count := len(lines) - has_heading) < class_count:
-        listed_names, ids = read_class_file(path, listed_count)
-        return [*listed_names, *map(str, range(listed_count, class_count))], ids
+        indexed = _parse_sparse_lines(lines[has_heading:])
+        indices = list(indexed or range(listed_count))
+        if max(indices) >= class_count:
+            raise ValueError(
+                f"--classes {path} has the index {max(indices)}; the maximum is {class_count - 1}"
+            )
+        columns = (
+            _split_ids(list(indexed.values())) if indexed else read_class_file(path, listed_count)
+        )
+        listed_names, ids = (_pad_column(indices, each, class_count) for each in columns)
+        return listed_names, ids
     header, body = lines[:-class_count], lines[-class_count:]
     names = _parse_indexed_lines(body)
     if names is None or any(_parse_indexed_line(line) for line in header):
@@ -104,6 +130,26 @@ def read_class_file(
                 f"{class_count} classes; number them from 0 to {class_count - 1}"
             )
         names = body if has_heading and len(header) == 1 else lines
+    return _split_ids(names)
+
+
+def _pad_column(indices: list[int], values: list[str], class_count: int) -> list[str]:
+    """Return `values` at `indices` and the index elsewhere, or nothing if `values` is empty."""
+    listed = dict(zip(indices, values, strict=False))
+    return [listed.get(index, str(index)) for index in range(class_count)] if values else []
+
+
+def _parse_sparse_lines(lines: list[str]) -> dict[int, str]:
+    """Return the names by index, if every line has a separator and a distinct index."""
+    for pattern in INDEXED_LINE_PATTERNS:
+        matches = filter(None, (re.fullmatch(pattern, line) for line in lines))
+        names = {int(match["index"]): match["name"] for match in matches}
+        if len(names) == len(lines):
+            return names
+    return {}
+
+
+def _split_ids(names: list[str]) -> tuple[list[str], list[str]]:
     names = [_unquote(name) for name in names]
     synsets = [match for name in names if (match := re.fullmatch(SYNSET_LINE_PATTERN, name))]
     if len(synsets) == len(names):

@@ -13,6 +13,7 @@ from torch import Tensor
 from thundernna_ext import Attack
 from thundernna_ext.models import ModelSession
 
+from .classes import UNKNOWN_ORDER, ClassOrder
 from .images import convert_to_image, convert_to_tensor, get_size
 from .weight_loading import WeightSource
 
@@ -35,7 +36,7 @@ class Classifier:
     # The resize that --resize or the checkpoint specifies: its length, and the side that gets it.
     specified_resize: tuple[int, str] | None = None
     weight_source: WeightSource | None = None  # from --checkpoint
-    directory_order: str | None = "lexicographic"  # of the classes in training; None if unknown
+    class_order: ClassOrder = UNKNOWN_ORDER
     notes: Sequence[str] = ()
 
     def resize_short_side(self, length: int) -> Classifier:

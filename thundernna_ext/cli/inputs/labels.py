@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .archive import ArchiveDataset
-from .classes import ClassIndex, parse_integer
+from .classes import UNKNOWN_ORDER, ClassIndex, ClassOrder, parse_integer
 from .dataset import describe_excluded
 from .discovery import abbreviate_list, is_image_name
 from .file_index import FileIndex
@@ -87,35 +87,18 @@ def read_archive_labels(archive: ArchiveDataset, classes: ClassIndex) -> Labels:
 
 
 def read_directory_labels(
-    names: Sequence[str], classes: ClassIndex, order: str | None = "lexicographic"
+    names: Sequence[str],
+    classes: ClassIndex,
+    order: ClassOrder = UNKNOWN_ORDER,
+    has_class_file: bool = False,
 ) -> Labels:
-    """The first directory of each path is its class. A flat directory has no labels.
-
-    `order` is how training numbered the directories: "lexicographic", "natural" or None if unknown.
-    """
+    """The first directory of each path is its class. A flat directory has no labels."""
     top_level = [name for name in names if "/" not in name]
     directories = sorted({name.partition("/")[0] for name in names if "/" in name})
     if not directories:
         return use_predictions(names)
     indices = {directory: classes.find_class(directory) for directory in directories}
     unknown = [directory for directory, index in indices.items() if index is None]
-    # Numbered directories such as 1..10 have two sort orders, and a known name may contradict it.
-    is_complete = len(directories) == classes.count
-    can_use_sort_order = (
-        order == "lexicographic"
-        and is_complete
-        and not any(
-            indices[directory] not in (None, index)
-            or (directory in unknown and directory.isdecimal())
-            for index, directory in enumerate(directories)
-        )
-    )
-    # Without --num-classes, timm trains the first logits of the architecture's default head.
-    is_default_head = classes.has_ids and len(directories) < classes.count
-    is_unmatched = unknown == directories
-    is_timm_order = order == "natural" and (
-        (is_unmatched or not classes.has_names) if is_complete else is_unmatched and is_default_head
-    )
     if 2 * len(top_level) >= len(names):
         if len(directories) == len(unknown) == 1:
             return use_predictions(names, [f"The directory {unknown[0]} is not used as a class."])
@@ -123,27 +106,76 @@ def read_directory_labels(
             f"{len(top_level)} of {len(names)} images are outside the class directories "
             f"({abbreviate_list(top_level)}); move them, or pass --labels CSV or --no-labels"
         )
+    ordered = sorted(directories, key=_create_natural_key if order.scheme == "natural" else None)
+    conflicts = [each for rank, each in enumerate(ordered) if indices[each] not in (None, rank)]
     notes = []
-    if is_timm_order:
-        if not is_complete:
+    if not unknown:
+        _validate_class_order(ordered, conflicts, classes, order, has_class_file)
+    elif _can_use_sort_order(ordered, unknown, conflicts, classes, order):
+        indices = _number_directories(ordered, classes)
+        if len(ordered) < classes.count:
             notes = [f"The class directories are taken as the first of {classes.count} classes."]
-        indices = _number_directories(sorted(directories, key=_create_natural_key), classes)
-    elif unknown:
-        if not can_use_sort_order:
-            raise ValueError(
-                f"the directories {abbreviate_list(unknown)} are not among the model's "
-                f"{classes.count} classes; name them by class id, name or index (0 to "
-                f"{classes.count - 1}), or pass --classes FILE, --labels CSV, or --no-labels if "
-                "they are not classes"
-            )
-        indices = _number_directories(directories, classes)
-        notes = ["Class directories are numbered in sort order, as in torchvision's ImageFolder."]
-        if directories != sorted(directories, key=_create_natural_key):
-            notes[0] += " timm orders these differently; --classes FILE sets the order."
+        elif order.scheme == "unknown":
+            notes = [
+                "Class directories are numbered in sort order, as in torchvision's ImageFolder."
+            ]
+            if directories != sorted(directories, key=_create_natural_key):
+                notes[0] += " timm orders these differently; --classes FILE sets the order."
+    else:
+        raise ValueError(
+            f"the directories {abbreviate_list(unknown)} are not among the model's "
+            f"{classes.count} classes; name them by class id, name or index (0 to "
+            f"{classes.count - 1}), or pass --classes FILE, --labels CSV, or --no-labels if "
+            "they are not classes"
+        )
     values = np.array([indices.get(name.partition("/")[0], UNLABELED) for name in names])
     labels = _select_labeled("folders", values, names, "Images outside the class directories")
     labels.notes += notes
     return labels
+
+
+def _can_use_sort_order(
+    directories: list[str],
+    unknown: list[str],
+    conflicts: list[str],
+    classes: ClassIndex,
+    order: ClassOrder,
+) -> bool:
+    """`conflicts` are the directories that denote another class than their rank in sort order."""
+    is_complete = len(directories) == classes.count
+    if order.scheme == "unknown":  # Numbered directories such as 1..10 have two sort orders.
+        return is_complete and not conflicts and not any(map(str.isdecimal, unknown))
+    has_unused_logits = order.has_default_head and len(directories) < classes.count
+    return (
+        order.scheme in ("lexicographic", "natural")
+        and (is_complete or (has_unused_logits and not classes.has_names))
+        and not any(map(classes.has_name, conflicts))
+    )
+
+
+def _validate_class_order(
+    directories: list[str],
+    conflicts: list[str],
+    classes: ClassIndex,
+    order: ClassOrder,
+    has_class_file: bool,
+) -> None:
+    """Raise ValueError if training may have numbered a directory differently from its index or
+    ImageNet id. Either can be right, since the training directories are not recorded."""
+    if order.scheme == "lexicographic" and classes.count > 10:  # "10" sorts before "2".
+        conflicts = conflicts + [each for each in directories if (parse_integer(each) or 0) > 1]
+    for directory in conflicts:
+        if classes.has_name(directory):
+            is_ambiguous = order.has_default_head and not has_class_file
+        else:
+            is_ambiguous = order.scheme in ("lexicographic", "natural")
+        if is_ambiguous:
+            raise ValueError(
+                f"the directory {directory} denotes class {classes.find_class(directory)}, but "
+                "the checkpoint's training script numbers classes by position "
+                f"({abbreviate_list(directories)}); pass --classes FILE with the directory name "
+                "of class 0, class 1 and so on, one on each line"
+            )
 
 
 def _number_directories(directories: list[str], classes: ClassIndex) -> dict[str, int | None]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from . import architectures
+from .classes import UNKNOWN_ORDER, ClassOrder
 from .classifier import Classifier
 from .discovery import abbreviate_list
 from .weight_file import WeightFile
@@ -23,12 +24,23 @@ def apply_weights[C: Classifier](
     if not isinstance(classifier.network, nn.Module):
         raise ValueError("--checkpoint needs a factory that returns an nn.Module")
     source = load_weights(classifier.network, weights, remedy)
-    order: str | None = classifier.directory_order
-    if recorded := architectures.get_timm_arguments(weights):
-        # Any other dataset of timm's, or a class map, numbers the classes itself.
-        orders = {"": "natural", "folder": "natural", "torch/image_folder": order}
-        order = None if recorded.get("class_map") else orders.get(recorded.get("dataset") or "")
-    return replace(classifier, weight_source=source, directory_order=order)
+    order = _read_class_order(weights, has_imagenet_head=bool(classifier.class_ids))
+    return replace(classifier, weight_source=source, class_order=order)
+
+
+def _read_class_order(weights: WeightFile, has_imagenet_head: bool) -> ClassOrder:
+    if architectures.get_torchvision_arguments(weights):
+        return ClassOrder("lexicographic")
+    if not (recorded := architectures.get_timm_arguments(weights)):
+        return UNKNOWN_ORDER
+    if recorded.get("class_map"):
+        return ClassOrder("class_map", has_imagenet_head)
+    match recorded.get("dataset"):
+        case None | "" | "folder":
+            return ClassOrder("natural", has_imagenet_head)
+        case "torch/image_folder":
+            return ClassOrder("lexicographic", has_imagenet_head)
+    return ClassOrder("dataset", has_imagenet_head)
 
 
 def list_caveats(classifier: Classifier, has_mean_override: bool) -> Iterator[str]:
