@@ -13,6 +13,9 @@ from safetensors.torch import save_file
 from torchvision import transforms
 from torchvision.transforms.functional import pil_to_tensor
 
+from thundernna_ext.cli.inputs import architectures
+from thundernna_ext.cli.inputs.classifier import Classifier
+
 from . import factories
 from .conftest import ONE_STEP, get_model_spec, read_tree, save_noise
 from .test_models import CAT, assert_same_logits, load_model, save_hugging_face_model
@@ -167,3 +170,38 @@ def test_resize_applies_to_images_of_the_input_size(run_cli, image_directory, le
     results = run_cli("attack", image_directory, "--size", "8", "--resize", length).results
     assert (results["settings"]["resize"], results["settings"]["resized"]) == (length, length > 8)
     assert text in results["preprocessing"] and not results["notes"]
+
+
+def test_non_square_crop_is_never_padded():
+    classifier = Classifier(torch.nn.Identity(), size=(32, 64), resizes=True).resize_short_side(36)
+    for size in (100, 100), (47, 101), (300, 50):
+        pixels = classifier.preprocess(Image.new("RGB", size, "white"))
+        assert pixels.shape == (3, 32, 64) and pixels.min() == 255
+
+
+def test_recorded_hub_name_selects_the_configuration(tmp_path):
+    def load_checkpoint(name, recorded, **options):
+        args = Namespace(model=recorded, crop_pct=None)
+        torch.save({"arch": recorded, "state_dict": state, "args": args}, tmp_path / "last.pth")
+        return load_model(f"timm:{name}", checkpoint=tmp_path / "last.pth", **options)
+
+    name = "mobilenetv4_conv_small"
+    state = timm.create_model(name, num_classes=3).state_dict()
+    recorded = f"hf-hub:timm/{name}.e3600_r256_in1k"
+    assert tuple(load_checkpoint(name, recorded).mean) == (0.5, 0.5, 0.5)
+    for other_name in "test_resnet", f"{name}.e2400_r224_in1k":
+        with pytest.raises(ValueError, match="was trained as"):
+            load_checkpoint(other_name, recorded)
+    with pytest.raises(ValueError, match="--mean and --std"):
+        load_checkpoint(name, "local-dir:base")
+    assert load_checkpoint(name, "local-dir:base", mean=[0.1], std=[0.2]).mean == [0.1]
+
+
+def test_torchvisions_training_script_always_uses_imagenet_statistics(tmp_path, monkeypatch):
+    network = factories.create_linear()  # Replaces the 118M parameters of efficientnet_v2_l.
+    monkeypatch.setattr(architectures, "create_torchvision_network", lambda *_: network)
+    args = Namespace(val_crop_size=8, val_resize_size=8, interpolation="bilinear")
+    torch.save({"model": network.state_dict(), "args": args}, path := tmp_path / "last.pth")
+    classifier = load_model("torchvision:efficientnet_v2_l", checkpoint=path)
+    assert (tuple(classifier.mean), tuple(classifier.std)) == IMAGENET_STATISTICS
+    assert classifier.class_order.scheme == "lexicographic"

@@ -1,5 +1,6 @@
 """Builds the timm or torchvision architecture that fits a `--checkpoint`. Downloads no weights."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,8 @@ PROBE_CLASS_COUNT = 2
 TIMM_LOADER_OPTIONS = "pretrained", "checkpoint_path", "cache_dir", "model_name", "device", "dtype"
 # torchvision's pretrained weights of these rescale their inputs, and so do models tuned from them.
 INPUT_TRANSFORMING_MODELS = "googlenet", "inception_v3"
+# The repositories of timm's own Hub organization have the names of its registry.
+TIMM_HUB_PATTERN = re.compile(r"^hf[-_]hub:timm/|@.*")
 
 
 def get_timm_arguments(file: WeightFile) -> dict[str, Any]:
@@ -33,21 +36,35 @@ def get_torchvision_arguments(file: WeightFile) -> dict[str, Any]:
     return dict(arguments) if isinstance(arguments, dict) and "val_crop_size" in arguments else {}
 
 
-def resolve_model_name(source: str, name: str, file: WeightFile) -> str:
+def resolve_model_name(source: str, name: str, file: WeightFile, has_mean: bool) -> str:
     """Return `name`, with the recorded tag if it has none. Refuse another architecture than the
     recorded one: efficientnet_b0 and tf_efficientnet_b0 have the same keys, but differ in padding.
+    `has_mean` is whether --mean and --std replace the normalization of the recorded configuration.
     """
     import timm
 
-    recorded = str(get_timm_arguments(file).get("model", ""))
-    if ":" in name or ":" in recorded or not timm.is_model(recorded):
+    arguments = get_timm_arguments(file)
+    recorded = str(arguments.get("model", ""))
+    if (source, name) == ("timm", recorded):
         return name
-    if source != "timm" or name.partition(".")[0] != recorded.partition(".")[0]:
+    requested, trained = (TIMM_HUB_PATTERN.sub("", each) for each in (name, recorded))
+    has_mean = has_mean or bool(arguments.get("mean") and arguments.get("std"))
+    if ":" in trained or not timm.is_model(trained):
+        if ":" in recorded and not has_mean:
+            raise ValueError(
+                f"{file.path} was trained with the normalization of timm:{recorded}; pass "
+                f"--model timm:{recorded}, or its --mean and --std"
+            )
+        return name
+    architecture, _, tag = requested.partition(".")
+    trained_architecture, _, trained_tag = trained.partition(".")
+    has_other_tag = tag and trained_tag and tag != trained_tag
+    if source != "timm" or architecture != trained_architecture or has_other_tag:
         raise ValueError(
-            f"{file.path} was trained as timm:{recorded}, not {source}:{name}; pass "
-            f"--model timm:{recorded}"
+            f"{file.path} was trained as timm:{trained}, not {source}:{name}; pass "
+            f"--model timm:{trained}"
         )
-    return name if "." in name else recorded
+    return name if tag else trained
 
 
 def create_timm_network(name: str, file: WeightFile, size: int | None) -> Any:

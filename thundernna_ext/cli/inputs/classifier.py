@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,8 +41,9 @@ class Classifier:
     notes: Sequence[str] = ()
 
     def resize_short_side(self, length: int) -> Classifier:
-        """Return the classifier that resizes the short side to `length`, then crops the center."""
-        from torchvision.transforms import CenterCrop, Compose, Resize
+        """Return the classifier that resizes the short side to `length`, then crops the center.
+        If a non-square crop would not fit, the image gets the smallest scale at which it does."""
+        from torchvision.transforms import CenterCrop, Resize
 
         if not self.size:
             raise ValueError("--resize needs --size, since the model declares no input size")
@@ -50,8 +52,15 @@ class Classifier:
                 f"--resize {length} is smaller than the {self.size[0]}x{self.size[1]} input that "
                 f"is cropped from it; pass at least {min(self.size)}, or a smaller --size"
             )
-        resize = Compose([Resize(length, self.interpolation), CenterCrop(self.size)])
-        return replace(self, resize=resize, specified_resize=(length, "the short side"))
+        height, width = self.size
+
+        def resize_image(image: Image.Image) -> Image.Image:
+            side = min(image.size)
+            minimum = math.ceil(max(side * height / image.height, side * width / image.width))
+            return CenterCrop(self.size)(Resize(max(length, minimum), self.interpolation)(image))
+
+        side_name = "the short side" + " (more if the crop needs it)" * (height != width)
+        return replace(self, resize=resize_image, specified_resize=(length, side_name))
 
     def preprocess(self, image: Image.Image | Tensor) -> Tensor:
         """Return [C, H, W]."""

@@ -46,7 +46,7 @@ def load_classifier(
     weights = read_weight_file(overrides.checkpoint) if overrides.checkpoint else None
     if source in HUB_LOADERS and name:
         if weights:
-            name = architectures.resolve_model_name(source, name, weights)
+            name = architectures.resolve_model_name(source, name, weights, bool(overrides.mean))
         try:
             classifier = HUB_LOADERS[source](name, overrides.size, weights)
         except RuntimeError as error:  # timm raises it for an unknown name
@@ -207,6 +207,9 @@ def _load_torchvision_model(name: str, size: int | None, file: WeightFile | None
             crop_size=recorded["val_crop_size"],
             resize_size=recorded["val_resize_size"],
             interpolation=transforms.InterpolationMode(recorded["interpolation"]),
+            # train.py uses these for every architecture, whatever its pretrained weights use.
+            mean=(0.485, 0.456, 0.406),
+            std=(0.229, 0.224, 0.225),
         )
     size = size or preset.crop_size[0]
     short_side = round(preset.resize_size[0] * size / preset.crop_size[0])
