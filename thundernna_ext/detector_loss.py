@@ -20,6 +20,13 @@ from .runtime.inputs import BatchArguments
 Criterion = Callable[[Any, Any], Tensor]
 
 
+def skip_next_buffer_broadcast(model: Any) -> None:
+    """DistributedDataParallel overwrites the buffers before each forward pass, which would
+    invalidate the batch-norm statistics that the previous pass saved for its backward pass."""
+    if getattr(model, "require_forward_param_sync", False):
+        model.require_forward_param_sync = False  # Each forward pass sets it again.
+
+
 @dataclass
 class DetectorBatch:
     adapter: ModelAdapter
@@ -64,6 +71,8 @@ class DetectorBatch:
 
     def _run_group(self, group: ImageGroup, criterion: Criterion | None) -> tuple[Tensor, Any]:
         targets, images = [self.targets[row] for row in group.rows], group.images
+        if group is not self.groups[0]:  # Ranks may differ in their number of groups.
+            skip_next_buffer_broadcast(self.adapter.model)
         kwargs = group.arguments.model_kwargs
         kwargs = {} if kwargs is None else kwargs.to_dict(images.device)
         if criterion is not None:

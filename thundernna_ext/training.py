@@ -13,7 +13,7 @@ from .api import Attack
 from .core.batch import move_to_device
 from .core.objectives.segmentation import resize_logits
 from .core.options import AttackOptions
-from .detector_loss import DetectorBatch
+from .detector_loss import DetectorBatch, skip_next_buffer_broadcast
 from .models import ModelAdapter
 from .ops.validation import validate_amount, validate_choice
 from .runtime.call import run_attack
@@ -76,7 +76,7 @@ def adversarial_loss(
         loss = batch.compute_loss(logits, batch.labels)
     else:
         clean_logits = batch.adapter.read_training_output(batch.clean, batch.model_kwargs)[0]
-        _skip_next_buffer_broadcast(model)
+        skip_next_buffer_broadcast(model)
         logits, outputs = batch.adapter.read_training_output(batch.adversarial, batch.model_kwargs)
         divergence = _compute_divergence(clean_logits, logits)
         loss = batch.compute_loss(clean_logits, batch.labels) + beta * divergence
@@ -87,13 +87,6 @@ def _compute_divergence(clean_logits: Tensor, logits: Tensor) -> Tensor:
     """The mean KL(clean || adversarial). The clamp keeps a logit of -inf from giving NaN."""
     clean, adversarial = (each.log_softmax(1).clamp_min(-1e30) for each in (clean_logits, logits))
     return functional.kl_div(adversarial, clean, reduction="batchmean", log_target=True)
-
-
-def _skip_next_buffer_broadcast(model: Any) -> None:
-    """DistributedDataParallel overwrites the buffers before each forward pass, which would
-    invalidate the batch-norm statistics that the previous pass saved for its backward pass."""
-    if getattr(model, "require_forward_param_sync", False):
-        model.require_forward_param_sync = False  # Each forward pass sets it again.
 
 
 def _parse_options(

@@ -54,6 +54,17 @@ def test_fabricating_needs_a_detection_away_from_every_object(cells, eps, expect
     assert result.success.tolist() == [expected] * 3
 
 
+def test_unconfident_detections_do_not_block_fabrication(cells):
+    assert Attack(cells[0], eps=0.11, loss="fabricate", **OPTIONS).run(cells[1]).success.all()
+
+
+def test_a_surrogate_steers_the_cascade(cells):
+    model, images, labels = cells
+    options = {"eps": 0.04, "task": "detection", "method": "cascade", "surrogate": model}
+    attacker = Attack(lambda x: model(x.detach()), **options)
+    assert attacker.run(images[1:2], labels[1:2]).success
+
+
 def test_a_detection_in_a_crowd_region_is_not_fabricated(cells):
     crowd = {"boxes": [[0, 0, 24, 16]], "labels": [0], "iscrowd": [1]}
     result = Attack(cells[0], eps=0.2, loss="fabricate", **OPTIONS).run(cells[1][:1], [crowd])
@@ -84,7 +95,9 @@ def test_without_labels_the_confident_detections_serve(cells):
 def test_every_norm_hides_a_faint_object(cells, method, norm, eps):
     model, images, labels = cells
     steps = {"square": 1000, "cascade": None}.get(method, 20)
-    options = {**OPTIONS, "method": method, "steps": steps, "early_stop": method == "square"}
+    options = {**OPTIONS, "method": method, "steps": steps}
+    if method == "square":  # A false detection is a local optimum of the default loss.
+        options |= {"early_stop": True, "loss": "hide"}
     result = Attack(model, eps=eps, norm=norm, **options).run(images[1:2], labels[1:2])
     assert result.success and 0 < result.distance <= eps
 
@@ -150,6 +163,7 @@ def test_a_universal_patch_is_fitted_on_images_of_several_sizes(cells):
         ({"boxes": [[0.1, 0.1, 0.5, 0.5]], "labels": [0]}, "in pixels"),
         ({"boxes": [[100, 0, 120, 8]], "labels": [0]}, "resize the boxes"),
         ({**OBJECT, "labels": [3]}, "the class 3 but the model has 3"),
+        ({**OBJECT, "labels": [7], "iscrowd": [1]}, "the class 7"),
         ({**OBJECT, "labels": [0, 1]}, "labels of shape"),
         ({**OBJECT, "labels": ["cat"]}, "must hold numbers"),
         ({"boxes": [[0, 0, 1, 1]], "class_labels": [0]}, "got the keys"),

@@ -69,6 +69,42 @@ def test_a_torchvision_detector_trains_on_its_own_losses(family):
         adversarial_loss(model.eval(), images, labels, eps=0.03, **OPTIONS)
 
 
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_candidates_follow_a_wrapper_that_moves_the_boxes(trained, is_in_place):
+    def detect(x):
+        output = trained(x)
+        for each in output:
+            each["boxes"] = each["boxes"].div_(2) if is_in_place else each["boxes"] / 2
+        return output
+
+    images = torch.stack(detectors.draw_shapes(2, 1000)[0])
+    attacker = Attack(detect, eps=0, **OPTIONS)
+    assert_candidates_include(attacker.logits(images), 0, attacker.run(images).predictions[0])
+    assert "only its detections" in evaluate(detect, [images], budgets=0, **OPTIONS).notes[0]
+
+
+def test_a_model_with_text_queries_needs_an_output_function():
+    model = create_transformer("Yolos")
+    model.config.text_config = {}
+    with pytest.raises(ValueError, match="output="):
+        Attack(model, eps=0, **OPTIONS).run(torch.rand(1, 3, 32, 32))
+
+
+def test_only_the_first_image_size_broadcasts_buffers():
+    """DistributedDataParallel would wait for ranks whose batches have fewer sizes."""
+    model, flags = create_transformer("Detr").train(), []
+
+    def record_flag(module, *_):
+        if module.training:
+            flags.append(module.require_forward_param_sync)
+            module.require_forward_param_sync = True
+
+    model.require_forward_param_sync = True
+    model.register_forward_hook(record_flag)
+    adversarial_loss(model, *detectors.draw_shapes(3, 0, (48, 56, 64)), eps=0.01, **OPTIONS)
+    assert flags == [True, False, False]
+
+
 def create_transformer(name):
     torch.manual_seed(0)
     if name == "Yolos":

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.boxes import DetectorOutput
 from ..core.options import AttackOptions
 from ..core.ranges import validate_ranges
 from ..core.state import Samples
 from ..methods import METHODS
 from ..models import ModelSession, ModelSpec
+from ..models.detectors import MAX_CLASS_COUNT
 from ..runtime.call import open_context
 from ..runtime.context import AttackContext
 from ..runtime.inputs import BatchArguments, ValidatedInputs
@@ -108,6 +110,11 @@ def create_clean_results(
         notes = (
             "The model gives different outputs for the same input, so each verdict is the "
             f"majority of at least {verifier.passes_per_verdict} fresh passes.",
+        )
+    if isinstance(output, DetectorOutput) and output.logits.shape[2] == MAX_CLASS_COUNT:
+        notes += (
+            "The model shows only its detections, so the attack could not lower suppressed "
+            "candidates, and AP may be too high. Pass the detector itself, or its candidates.",
         )
     results = SampleResults(
         indices=batch.indices,

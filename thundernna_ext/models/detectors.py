@@ -9,19 +9,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from ..core.boxes import (
-    CLASS_COLUMN,
-    MAX_DETECTION_COUNT,
-    DetectorOutput,
-    pack_detections,
-)
+from .._native.private_api import get_version, pytree
+from ..core.boxes import CLASS_COLUMN, DetectorOutput, pack_detections
 from ..core.errors import call_foreign
 from . import torchvision_detectors
 from .outputs import convert_arrays
 from .scores import ABSENT_LOGIT, convert_class_logits, convert_scores
 
 MAX_CLASS_COUNT = 2048  # Of a model that returns only its detections.
-_SIGMOID_DETECTION_COUNT = 100  # As the post-processing of transformers keeps.
+_STEERING_DETECTION_COUNT = 128  # Of such a model: the highest.
+# The post-processing of transformers keeps this many sigmoid scores, or one for each query.
+_SIGMOID_DETECTION_COUNT, _UNLIMITED_MODEL_TYPES = 100, ("rt_detr", "d_fine", "deimv2")
 _REMEDY = (
     "pass as output= a function of that value that returns boxes [N, Q, 4] as x1, y1, x2, y2 in "
     "pixels and class scores [N, Q, C] in 0..1"
@@ -39,6 +37,7 @@ class _CallRecorder:
         self.thread_id = threading.get_ident()
         self.detectors: list[nn.Module] = []
         self.calls: dict[nn.Module, Any] = {}
+        self.snapshots: dict[nn.Module, list[tuple[Tensor, int]]] = {}
 
     def __enter__(self) -> None:
         self.hooks = (
@@ -61,11 +60,23 @@ class _CallRecorder:
     def _record_call(self, module: nn.Module, arguments: Any, output: Any) -> None:
         if threading.get_ident() == self.thread_id and module in self.calls:
             self.calls[module] = arguments, output
+            if torchvision_detectors.get_family(module):
+                self.snapshots[module] = _take_snapshot(output)
 
     def find_detector(self, output: Any) -> nn.Module | None:
         """The detector whose own output the model has passed on, if there is one."""
         calls = ((each, self.calls[each]) for each in reversed(self.detectors))
-        return next((each for each, call in calls if call and call[1] is output), None)
+        detector = next((each for each, call in calls if call and call[1] is output), None)
+        if detector not in self.snapshots:
+            return detector
+        before, after = self.snapshots[detector], _take_snapshot(output)
+        states = [[(id(tensor), version) for tensor, version in each] for each in (before, after)]
+        return detector if states[0] == states[1] else None  # A wrapper may have moved the boxes.
+
+
+def _take_snapshot(output: Any) -> list[tuple[Tensor, int]]:
+    leaves = pytree.tree_leaves(output)
+    return [(each, get_version(each)) for each in leaves if isinstance(each, Tensor)]
 
 
 def run_detector(run: Callable[[], Any], x: Tensor, transform: Any) -> DetectorOutput:
@@ -78,7 +89,7 @@ def run_detector(run: Callable[[], Any], x: Tensor, transform: Any) -> DetectorO
     output = call_foreign(transform, output) if callable(transform) else output
     detector = recorder.find_detector(output)
     if detector is not None and is_transformers_model(detector):
-        return _read_queries(output, vars(detector)["config"].num_labels, sizes)
+        return _read_queries(output, vars(detector)["config"], sizes)
     output = convert_arrays(output, x.device) if detector is None else output
     if not _is_detection_list(output, len(x)):
         return _read_candidates(output, sizes)
@@ -101,10 +112,16 @@ def _is_detection_list(output: Any, image_count: int) -> bool:
     )
 
 
-def _read_queries(output: Any, class_count: int, sizes: Tensor) -> DetectorOutput:
+def _read_queries(output: Any, config: Any, sizes: Tensor) -> DetectorOutput:
     """A detector of transformers. A further logit for no object means that it uses a softmax."""
     logits, boxes = (getattr(output, name, None) for name in ("logits", "pred_boxes"))
-    if logits is None or boxes is None or logits.shape[2] - class_count not in (0, 1):
+    class_count, has_text_queries = config.num_labels, hasattr(config, "text_config")
+    if (
+        has_text_queries
+        or logits is None
+        or boxes is None
+        or logits.shape[2] - class_count not in (0, 1)
+    ):
         raise ValueError(f"The model returned a {type(output).__name__}: {_REMEDY}")
     logits, centers, extents = logits.float(), boxes[..., :2].float(), boxes[..., 2:].float()
     boxes = (
@@ -114,7 +131,10 @@ def _read_queries(output: Any, class_count: int, sizes: Tensor) -> DetectorOutpu
         scores, classes = logits.softmax(2)[..., :-1].max(2)
         logits, kept_boxes = convert_class_logits(logits)[..., :-1], boxes
     else:
-        count = min(_SIGMOID_DETECTION_COUNT, logits[0].numel())
+        is_unlimited = config.model_type.startswith(_UNLIMITED_MODEL_TYPES)
+        count = (
+            logits.shape[1] if is_unlimited else min(_SIGMOID_DETECTION_COUNT, logits[0].numel())
+        )
         scores, indices = logits.sigmoid().flatten(1).topk(count)
         classes = indices % class_count
         kept_boxes = boxes.take_along_dim((indices // class_count)[..., None], 1)
@@ -143,14 +163,14 @@ def _read_candidates(output: Any, sizes: Tensor) -> DetectorOutput:
 
 def _convert_to_candidates(output: Sequence[Any], detections: Tensor) -> tuple[Tensor, Tensor]:
     """The detections themselves, for a model that shows nothing from before its suppression."""
-    classes = detections[..., CLASS_COLUMN, None].long()
+    classes = detections[:, :_STEERING_DETECTION_COUNT, CLASS_COLUMN, None].long()
     if classes.max() >= MAX_CLASS_COUNT:
         raise ValueError(f"The model returned a class above {MAX_CLASS_COUNT - 1}: {_REMEDY}")
     rows = []
     for each in output:
         scores, order = each["scores"].float().sort(descending=True, stable=True)
         columns = torch.cat([convert_scores(scores)[:, None], each["boxes"].float()[order]], 1)
-        rows.append(functional.pad(columns, (0, 0, 0, MAX_DETECTION_COUNT - len(order))))
+        rows.append(functional.pad(columns, (0, 0, 0, _STEERING_DETECTION_COUNT - len(order))))
     values, boxes = torch.stack(rows).split([1, 4], 2)
     logits = values.new_full((*classes.shape[:2], MAX_CLASS_COUNT), ABSENT_LOGIT)
     return logits.scatter(2, classes.clamp_min(0), values.where(classes >= 0, ABSENT_LOGIT)), boxes

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,8 @@ def group_by_size(
         rows_by_shape[image.shape, image.dtype, image.device].append(index)
     if not images:
         raise ValueError("images is an empty list: pass at least one image")
+    if len(rows_by_shape) > 1 and np.ndim(options.step_size):
+        raise ValueError("step_size must be one number for images of several sizes")
     eps, targets, mask, model_kwargs = (
         getattr(options, name) if (value := getattr(arguments, name)) is None else value
         for name in ("eps", "targets", "mask", "model_kwargs")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..core.batch import move_to_device
 from ..core.codec import InputCodec
@@ -178,12 +179,15 @@ class Fitter:
 
     def _select_objective(self, objective: Objective) -> Objective:
         if not self.settings.anneals_target_loss:
-            return objective
+            return objective.adapt_to_shared_perturbation()
         return type(objective)(partial(_compute_target_loss, self.schedule.progress**2), True)
 
     def _accumulate(self, grad: Tensor) -> None:
         self.flags[1] |= ~grad.sum().isfinite()
-        self.grad_sum += grad.nan_to_num(0, 0, 0).sum(0)
+        grad = grad.nan_to_num(0, 0, 0)
+        if self.options.task == "detection":  # Or the few patches that cover an object decide.
+            grad = functional.normalize(grad.flatten(1), eps=1e-30).view_as(grad)
+        self.grad_sum += grad.sum(0)
         self.schedule.pending_count += len(grad)
         if self.schedule.pending_count >= self.schedule.minibatch_size:
             self._step()

@@ -116,6 +116,10 @@ class Objective(ABC):
         `target_classes`. None if `score` takes no `target_classes`."""
         return None
 
+    def adapt_to_shared_perturbation(self) -> "Objective":
+        """The objective for `fit_universal`."""
+        return self
+
     def get_suite_losses(self) -> SuiteLosses:
         return SuiteLosses(self.default_loss, self.default_loss, (self.default_loss,) * 2)
 

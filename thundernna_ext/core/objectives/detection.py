@@ -1,5 +1,6 @@
 """Object detection. Candidates before suppression steer, and the detections after it decide."""
 
+import copy
 from typing import Any
 
 import torch
@@ -22,10 +23,8 @@ _DETECTED_IOU = 0.5
 _CANDIDATE_IOU = 0.4  # Lower, since a box that is near an object may move onto it.
 _MIN_SCORE, _MAX_CANDIDATE_COUNT, _MAX_KEPT_COUNT = 0.001, 3000, 300  # Of our own suppression.
 _ABSENT_LOGIT = -1e4
-_HIDDEN_LOGIT = -4.0  # Below it, the loss stops rewarding a lower score.
 _CONFIDENT_LOGIT = 2.0  # Above it, the loss stops rewarding a higher score.
-_FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 0.3
-_BOX_WEIGHT = 5.0
+_FABRICATED_COUNT = 20
 
 
 class DetectionObjective(Objective):
@@ -38,6 +37,14 @@ class DetectionObjective(Objective):
     is_graded = has_dataset_metric = True
     settings = ("score_threshold", "nms_threshold")
     score_threshold, nms_threshold = 0.5, 0.45
+    hidden_logit = -4.0  # Below it, the loss stops rewarding a lower score.
+    fabrication_weight = 0.3  # In the loss "miss".
+
+    def adapt_to_shared_perturbation(self) -> Objective:
+        """False detections differ from image to image, so they only add noise to such a fit."""
+        adapted = copy.copy(self)
+        adapted.hidden_logit, adapted.fabrication_weight = -8.0, 0.0
+        return adapted
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
         if name == "targets" and self.loss in self.loss_names[1:]:
@@ -47,15 +54,13 @@ class DetectionObjective(Objective):
     def validate_labels(self, labels: Tensor, output: DetectorOutput, name: str = "labels") -> None:
         objects, size = labels[labels[..., SCORE_COLUMN] == 1].cpu(), output.sizes[0].cpu()
         class_count, (width, height) = output.logits.shape[2], size.tolist()
-        if not len(objects):
-            return
-        if (largest_class := int(objects[:, CLASS_COLUMN].max())) >= class_count:
+        if (largest_class := int(labels[..., CLASS_COLUMN].max())) >= class_count:
             raise ValueError(
                 f"{name} hold the class {largest_class} but the model has {class_count}: pass the "
                 "indices that the model predicts"
             )
         outside = objects[(objects[:, :2] >= size).any(1)]
-        if len(outside) or objects[:, :4].max() <= 1 < min(width, height) / 8:
+        if len(outside) or (len(objects) and objects[:, :4].max() <= 1 < min(width, height) / 8):
             box = [round(value, 3) for value in [*outside, *objects][0][:4].tolist()]
             raise ValueError(
                 f"{name} hold the box {box} for an image of width {width} and height {height}: "
@@ -79,7 +84,7 @@ class DetectionObjective(Objective):
         return output.logits.amax((1, 2)).isfinite() & ~output.boxes.isnan().flatten(1).any(1)
 
     def compute_loss(self, output: DetectorOutput, labels: Tensor) -> Tensor:
-        logits, labels = output.logits, _trim_padding(labels).to(output.boxes)
+        logits, labels = output.logits, self._select_objects(output, labels)
         is_object, classes = self._is_confident(labels), labels[..., CLASS_COLUMN].long()
         overlaps = _compute_overlaps(labels, output.boxes.detach())  # [N, K, Q]
         own_logits = logits.gather(2, classes.clamp_min(0)[:, None].expand(-1, logits.shape[1], -1))
@@ -97,8 +102,10 @@ class DetectionObjective(Objective):
         # This term gives a gradient to an image in which no object has a candidate.
         loss = -1e-6 * logits.amax((1, 2))
         if self.loss == "hide":
-            return loss + average(_lower_logits(logits.amax(2)[:, None], is_near))
-        loss = loss + average(_lower_logits(own_logits, is_near))
+            return loss + average(
+                _lower_logits(logits.amax(2)[:, None], is_near, self.hidden_logit)
+            )
+        loss = loss + average(_lower_logits(own_logits, is_near, self.hidden_logit))
         if self.loss == "mislabel":
             top_logits, top_classes = logits.topk(min(2, logits.shape[2]))
             is_own = top_classes[:, None, :, 0] == classes[..., None]
@@ -106,13 +113,12 @@ class DetectionObjective(Objective):
             # Suppression may keep any of the candidates, so the nearest one always takes part.
             is_eligible = (overlaps > _DETECTED_IOU + 0.1) | _is_nearest(overlaps)
             return loss + average(_raise_logits(others, is_eligible))
-        loss = loss + _BOX_WEIGHT * average(_displace_boxes(output, labels, own_logits, is_near))
         # Average precision falls fastest when false detections outrank the objects.
         # It ignores a class without objects, so they get the image's own classes if it has any.
         is_true = (classes[..., None] == classes[:, None]).to(overlaps) @ is_near.to(overlaps) > 0
         false_logits = own_logits.where(is_object[..., None] & ~is_true, _ABSENT_LOGIT).amax(1)
         false_logits = false_logits.where(is_object.any(1, keepdim=True), logits.amax(2))
-        return loss + _FABRICATION_WEIGHT * _raise_highest(false_logits)
+        return loss + self.fabrication_weight * _raise_highest(false_logits)
 
     def compute_margin(self, output: DetectorOutput, labels: Tensor) -> Tensor:
         loss = self.evaluate_loss(output, labels).detach().double()
@@ -129,7 +135,7 @@ class DetectionObjective(Objective):
     def _count_failures(self, output: DetectorOutput, labels: Tensor) -> Tensor:
         """[N]: the objects on which the real detections do not show the attack's goal."""
         detections = _trim_padding(self.predict(output))
-        labels, is_confident = _trim_padding(labels).to(detections), self._is_confident(detections)
+        labels, is_confident = self._select_objects(output, labels), self._is_confident(detections)
         is_match = (_compute_overlaps(labels, detections) >= _DETECTED_IOU) & is_confident[:, None]
         if self.loss == "fabricate":
             is_crowd = (labels[..., SCORE_COLUMN] == CROWD_SCORE)[..., None]
@@ -143,6 +149,9 @@ class DetectionObjective(Objective):
         elif self.loss == "mislabel":
             is_failure |= ~is_match.any(2)
         return (is_failure & self._is_confident(labels)).sum(1)
+
+    def _select_objects(self, output: DetectorOutput, labels: Tensor) -> Tensor:
+        return _trim_padding(self.get_reported_labels(output, labels)).to(output.boxes)
 
     def _is_confident(self, objects: Tensor) -> Tensor:
         return objects[..., SCORE_COLUMN] >= self.score_threshold
@@ -186,22 +195,13 @@ def _pool_logits(logits: Tensor, is_selected: Tensor) -> Tensor:
     return logits.where(is_selected, _ABSENT_LOGIT).logsumexp(2)
 
 
-def _lower_logits(logits: Tensor, is_selected: Tensor) -> Tensor:
+def _lower_logits(logits: Tensor, is_selected: Tensor, floor: float) -> Tensor:
     """[N, K]: a loss that lowers all of each object's selected candidates, the highest most."""
-    return functional.logsigmoid(_HIDDEN_LOGIT - _pool_logits(logits, is_selected))
+    return functional.logsigmoid(floor - _pool_logits(logits, is_selected))
 
 
 def _raise_logits(logits: Tensor, is_selected: Tensor) -> Tensor:
     return functional.logsigmoid(_pool_logits(logits, is_selected) - _CONFIDENT_LOGIT)
-
-
-def _displace_boxes(
-    output: DetectorOutput, labels: Tensor, own_logits: Tensor, is_near: Tensor
-) -> Tensor:
-    """[N, K]: a loss that lowers each object's overlap with the candidates that score most."""
-    corners = torch.cat([labels[..., :2], labels[..., 2:4].maximum(labels[..., :2] + 1)], 2)
-    weights = own_logits.detach().where(is_near, _ABSENT_LOGIT).softmax(2) * is_near
-    return -(weights * _compute_overlaps(corners, output.boxes)).sum(2)
 
 
 def _raise_highest(logits: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._native.private_api import pytree
 from ...core.objectives.classification import ClassificationObjective
 from ...methods.sparse_ascent import ValueBisection
 from ..targets import rank_by_distance
@@ -63,7 +64,11 @@ class GradientStages:
             return self.state.clean_output
         samples = self.state.samples.select(index)
         scores = self.steering.context.compute_scores(samples.images, samples)
-        return scores.new_zeros(len(self.points), *scores.shape[1:]).index_copy(0, index, scores)
+
+        def scatter_rows(rows: Tensor) -> Tensor:
+            return rows.new_zeros(len(self.points), *rows.shape[1:]).index_copy(0, index, rows)
+
+        return pytree.tree_map_only(Tensor, scatter_rows, scores)
 
     def get_ratio(self) -> Tensor:
         """Each sample's smallest ratio."""
