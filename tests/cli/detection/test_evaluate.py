@@ -156,3 +156,35 @@ def test_options_that_do_not_apply(run_detector, arguments, options, expected):
 def test_a_detector_without_annotations(run_cli, coco, tmp_path, arguments):
     run = run_cli("evaluate", tmp_path / "in", *arguments)
     assert run.status == 2 and "--labels instances.json" in run.text
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected_status"),
+    [
+        ("boxes * 0.5, scores", 2),
+        ("boxes, scores.flip(2)", 2),
+        ("boxes.flip(1), scores.flip(1)", 0),
+    ],
+)
+def test_resuming_compares_boxes_and_classes_but_not_their_order(
+    run_detector, tmp_path, monkeypatch, expression, expected_status
+):
+    def run_model(expression):
+        (tmp_path / "net.py").write_text(
+            "from tests.detectors import CellDetector\n"
+            "def create(model=CellDetector()):\n"
+            f"    return lambda images: (lambda boxes, scores: ({expression}))(*model(images))"
+        )
+        return run_detector("--model", f"{tmp_path / 'net.py'}:create", "--batch-size", 6, eps="0")
+
+    def attack_batch(job, batch, original=command.attack_batch):
+        if min(batch) > 0:
+            raise KeyboardInterrupt
+        return original(job, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "attack_batch", attack_batch)
+        assert run_model("boxes, scores").status == 130
+    run = run_model(expression)
+    assert run.status == expected_status
+    assert ("the model's outputs" if expected_status else "Resuming") in run.text

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from thundernna_ext import Attack
-from thundernna_ext.core.boxes import DetectorOutput, get_comparable_output
+from thundernna_ext.core.boxes import SCORE_COLUMN, DetectorOutput, get_comparable_output
 from thundernna_ext.models.detectors import is_transformers_model
 from thundernna_ext.models.torchvision_detectors import get_family
 
@@ -59,14 +59,24 @@ class Detector(Classifier):
             ) from error
 
     def compute_logits(self, images: Tensor) -> Tensor:
-        """The sorted scores of the candidates, which identify the model in a checkpoint."""
-        outputs = map(self.compute_output, images.split(1))
-        return torch.cat([get_comparable_output(each)[:, -100:] for each in outputs]).sigmoid()
+        """Values that identify the model in a checkpoint."""
+        return torch.stack([_summarize_output(self.compute_output(e)) for e in images.split(1)])
 
     def describe_preprocessing(self) -> str:
         geometry = "stretched to {}x{}".format(*self.size) if self.size else "at their own size"
         text = f"images {geometry}; {self.describe_normalization()}"
         return text + "; the model resizes and normalizes them itself" * self.is_torchvision
+
+
+def _summarize_output(output: DetectorOutput) -> Tensor:
+    """For one image: the highest scores, and each class's maxima of the score and of its product
+    with each relative coordinate. None depends on the candidates' order, which rounding changes."""
+    scores, boxes = output.logits[0].sigmoid(), output.boxes[0] / output.sizes[0].repeat(2)
+    parts = [get_comparable_output(output)[0, -100:].sigmoid(), scores.amax(0)]
+    parts += [(scores * column[:, None]).amax(0) for column in boxes.T]
+    if output.detections is not None:
+        parts.append(output.detections[0, :100, SCORE_COLUMN])
+    return torch.cat(parts)
 
 
 def load_detector(spec: str, device: torch.device, overrides: Overrides) -> Detector:
