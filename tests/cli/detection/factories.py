@@ -27,6 +27,12 @@ def create_rounding_detector():
     return lambda images: model((255 * images).round() / 255)
 
 
+def create_normalized_detector():
+    """Takes (pixels - 0.4) / 0.2. Its gradient is 0 for inputs in 0.4..0.6."""
+    model = detectors.CellDetector()
+    return lambda images: model(torch.where(abs(images - 0.5) < 0.1, 0.5, 0.2 * images + 0.4))
+
+
 def create_list_detector():
     """Returns its detections only, with classes from 1."""
     model = detectors.CellDetector()

@@ -3,6 +3,9 @@ import json
 import pytest
 import torch
 
+from thundernna_ext.cli.detection.detector import load_detector
+from thundernna_ext.cli.inputs.model_sources import Overrides
+
 from . import factories
 from .conftest import compute_reference_metrics, get_model_spec
 
@@ -24,6 +27,8 @@ def test_a_hugging_face_detector(run_detector, run_cli, tmp_path):
     assert list_classes(run) == [2, 4, 0] and "by name" in run.text
     assert settings["size"] is None
     assert settings["mean"] + settings["std"] == pytest.approx([0.1] * 3 + [0.3] * 3, abs=1e-5)
+    surrogate = load_detector(spec, torch.device("cpu"), Overrides(), Overrides(None, [0.4], [0.2]))
+    assert list(surrogate.mean) == pytest.approx(settings["mean"])
     unlabeled = run_cli("evaluate", tmp_path / "in", "--model", spec, out="unlabeled")
     assert unlabeled.status == 2 and "is an object detector" in unlabeled.text
     assert "pass the --mean and --std" in run_detector(factory="create_yolos", out="bare").text
@@ -84,3 +89,21 @@ def test_a_classifier_is_refused(run_detector):
 
     run = run_detector("--model", get_model_spec(), "--size", 8)
     assert run.status == 2 and "need a model that returns boxes" in run.text
+
+
+@pytest.mark.parametrize(
+    ("factory", "has_normalization"),
+    [("create_cell_detector", False), ("create_yolos", False), ("create_retinanet", True)],
+)
+def test_the_fallback_applies_to_a_model_without_normalization(factory, has_normalization):
+    fallback = Overrides(None, [0.4], [0.2])
+    detector = load_detector(get_model_spec(factory), torch.device("cpu"), Overrides(), fallback)
+    assert ((detector.mean, detector.std) == ([0.4], [0.2])) != has_normalization
+
+
+def test_a_surrogate_gets_mean_and_std(run_detector):
+    options = "--mean", 0.4, "--std", 0.2, "--method", "pgd"
+    factory = "create_normalized_detector"
+    expected = run_detector(*options, factory=factory, out="direct").results
+    actual = run_detector(*options, "--surrogate", get_model_spec(factory), factory=factory).results
+    assert actual["budgets"][0]["ap"] == expected["budgets"][0]["ap"] < expected["clean_ap"]

@@ -79,16 +79,21 @@ def _summarize_output(output: DetectorOutput) -> Tensor:
     return torch.cat(parts)
 
 
-def load_detector(spec: str, device: torch.device, overrides: Overrides) -> Detector:
+def load_detector(
+    spec: str, device: torch.device, overrides: Overrides, fallback: Overrides | None = None
+) -> Detector:
+    """The mean and std of `fallback` apply only to a model that has no normalization of its own."""
+    fallback = fallback or Overrides()
     source, _, name = spec.partition(":")
     file, _, factory = spec.rpartition(":")
     weights = read_weight_file(overrides.checkpoint) if overrides.checkpoint else None
     if source == "torchvision":
         detector = _load_torchvision_detector(name, weights)
     elif source == "hf":
-        detector = _configure_network(_load_hugging_face_network(name), overrides)
+        detector = _configure_network(_load_hugging_face_network(name), overrides, fallback)
     elif file.endswith(".py"):
-        detector = _configure_network(model_sources.call_factory(Path(file), factory), overrides)
+        network = model_sources.call_factory(Path(file), factory)
+        detector = _configure_network(network, overrides, fallback)
     else:
         raise ValueError(
             f"COCO annotations need a detector, and {spec!r} is none; pass hf:NAME, "
@@ -133,10 +138,13 @@ def _load_hugging_face_network(name: str) -> nn.Module:
     return model_sources.load_pretrained(AutoModelForObjectDetection, name, "detector")
 
 
-def _configure_network(network: Callable[..., Any], overrides: Overrides) -> Detector:
+def _configure_network(
+    network: Callable[..., Any], overrides: Overrides, fallback: Overrides
+) -> Detector:
     """A model of transformers has class names, and a processor where it was loaded from."""
     if not isinstance(network, nn.Module) or not is_transformers_model(network):
-        return Detector(network)
+        detector = Detector(network, mean=fallback.mean, std=fallback.std)
+        return Detector(network) if detector.is_torchvision else detector
     from transformers import AutoImageProcessor
 
     config: Any = network.config
@@ -148,6 +156,8 @@ def _configure_network(network: Callable[..., Any], overrides: Overrides) -> Det
     try:
         processor = AutoImageProcessor.from_pretrained(config.name_or_path)
     except (OSError, ValueError) as error:
+        if fallback.mean:
+            return replace(detector, mean=fallback.mean, std=fallback.std)
         raise ValueError(
             f"the {type(network).__name__} has no image processor; pass the --mean and --std that "
             "it was trained with (--mean 0 --std 1 for none)"

@@ -62,7 +62,7 @@ class DetectionJob(Job):
             *self.category_map.notes,
             *self.annotations.notes,
         ]
-        self.surrogates = list(map(self._load_surrogate, arguments.surrogate))
+        self.surrogates = [self._load_surrogate(spec, overrides) for spec in arguments.surrogate]
         self.evaluator = self._create_evaluator()
         self.evaluator.validate(self.first_image[None])
         self.series = [Series(self.evaluator.attack.options.method, "pixels", self.evaluator)]
@@ -102,8 +102,8 @@ class DetectionJob(Job):
                 return ClassIndex(count, ["__background__", *read_class_file(path, count - 1)[0]])
         return ClassIndex(count, *read_class_file(path, count, is_upper_bound))
 
-    def _load_surrogate(self, spec: str) -> Detector:
-        surrogate = load_detector(spec, self.device, Overrides())
+    def _load_surrogate(self, spec: str, fallback: Overrides) -> Detector:
+        surrogate = load_detector(spec, self.device, Overrides(), fallback)
         class_count = surrogate.compute_output(self.first_image[None]).logits.shape[2]
         names = [tuple(each.class_names) for each in (surrogate, self.classifier)]
         if class_count != self.class_count or len(set(filter(None, names))) > 1:
