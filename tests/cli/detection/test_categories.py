@@ -52,3 +52,21 @@ def test_mapping_by_name():
     for used, expected in ([0, 1], "distinct name"), ([3], "distinct name"), ([4], "none of"):
         with pytest.raises(ValueError, match=expected):
             map_by_name(categories, used, classes)
+
+
+@pytest.mark.parametrize(
+    ("factory", "lines", "names", "expected"),
+    [
+        ("create_cell_detector", "5\n10\n20", ["5", "10", "2"], [0, 1, None]),
+        ("create_list_detector", "name\nnothing\n5\n10\n20", ["5", "10", "4"], [1, 2, None]),
+    ],
+)
+def test_a_numeric_name_is_no_class_index(
+    run_detector, coco, tmp_path, factory, lines, names, expected
+):
+    del coco["images"][3:]
+    for category, name in zip(coco["categories"], names, strict=True):
+        category["name"] = name
+    (tmp_path / "classes.txt").write_text(lines)
+    run = run_detector("--classes", tmp_path / "classes.txt", factory=factory, eps="0")
+    assert [each["class"] for each in run.results["categories"]] == expected

@@ -1,5 +1,6 @@
 """Maps the categories of an annotation file to a detector's classes."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ def map_by_name(
     categories: Sequence[Category], used: Collection[int], classes: ClassIndex
 ) -> CategoryMap:
     """`used` has the indices of the categories with objects, which take precedence."""
+    classes = copy.copy(classes)
+    classes.count = 0  # `find_class` then reads no numeric name as a class index.
     category_by_class: dict[int, int] = {}
     for index in sorted(range(len(categories)), key=lambda index: index not in used):
         name = categories[index].name
