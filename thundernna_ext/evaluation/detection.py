@@ -129,7 +129,7 @@ def _create_annotations(images: Sequence[np.ndarray]) -> list[dict[str, Any]]:
             "image_id": index,
             "category_id": int(category),
             "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "area": abs((x2 - x1) * (y2 - y1)),
+            "area": (x2 - x1) * (y2 - y1),  # COCO ignores a detection whose area is negative.
             "score": score,
             "iscrowd": int(score == CROWD_SCORE),
         }

@@ -33,6 +33,19 @@ def create_normalized_detector():
     return lambda images: model(torch.where(abs(images - 0.5) < 0.1, 0.5, 0.2 * images + 0.4))
 
 
+def create_inverted_box_detector():
+    """Its most confident boxes have x2 < x1, y2 < y1, or both."""
+    model = detectors.CellDetector()
+    inverted = torch.tensor([[48.0, 24, 40, 32], [0, 32, 8, 24], [24, 32, 16, 24]])
+
+    def detect(images):
+        boxes, scores = (each.clone() for each in model(images))
+        boxes[:, -3:], scores[:, -3:] = inverted, 0.999
+        return boxes, scores
+
+    return detect
+
+
 def create_list_detector():
     """Returns its detections only, with classes from 1."""
     model = detectors.CellDetector()

@@ -30,6 +30,12 @@ def test_ap_equals_the_reference_evaluators(run_detector, tmp_path):
     assert sum(int(row["found@clean"]) for row in run.rows) == results["clean_found"]
 
 
+def test_inverted_boxes_count_as_in_the_reference_evaluator(run_detector):
+    run = run_detector(factory="create_inverted_box_detector", eps="0")
+    paths = run.out / "ground-truth.json", run.out / "detections-clean.json"
+    assert run.results["clean_ap"] == pytest.approx(compute_reference_metrics(*paths)[0], abs=1e-12)
+
+
 def test_fastestdet_on_coco(run_cli, data_dir):
     photos, model = data_dir / "coco", get_model_spec("create_fastestdet")
     arguments = "--labels", photos / "instances.json", "--model", model, "--size", 352

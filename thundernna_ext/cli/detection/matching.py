@@ -35,4 +35,4 @@ def match_detections(objects: np.ndarray, detections: np.ndarray, min_score: flo
 
 def convert_to_bbox(rows: np.ndarray) -> np.ndarray:
     """From packed rows to COCO's x, y, width and height."""
-    return np.hstack([rows[:, :2], rows[:, 2:4] - rows[:, :2]]).astype(np.float64)
+    return np.hstack([rows[:, :2], rows[:, 2:4].astype(np.float64) - rows[:, :2]])
