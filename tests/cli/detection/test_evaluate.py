@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from thundernna_ext.cli.detection import command
 
@@ -116,6 +118,16 @@ def test_saved_images_are_within_the_budget(run_detector, tmp_path):
         for original in load_pixels(tmp_path / "in" / row["file"])
     ]
     assert max(distances) == pytest.approx(4 / 255, abs=1e-6)
+
+
+def test_the_examples_are_the_first_images_of_any_size(run_detector, coco, tmp_path):
+    for entry in coco["images"][::2]:
+        path, entry["width"] = tmp_path / "in" / entry["file_name"], 56
+        with Image.open(path) as file:
+            file.crop((0, 0, 56, 32)).save(path)
+    run = run_detector("--batch-size", IMAGE_COUNT, eps="0")
+    expected = [row["file"] for row in run.rows if int(row["found@clean"])][:4]
+    assert re.findall("<h3>(photo.*?)</h3>", run.report) == expected
 
 
 def test_no_examples_leaves_out_pictures_and_file_names(run_detector, coco, tmp_path):

@@ -38,9 +38,11 @@ def attack_batch(job: DetectionJob, batch: Batch) -> tuple[Records, dict[str, Te
             if job.output_names:
                 adversarial[job.get_output_name(index)] = results.adversarial[row].cpu()
             clean = decode_detections(records.columns["detections"][row])[0]
-            if job.example_count < EXAMPLE_COUNT and _has_found_object(job, index, clean):
+            # The groups of one size are not in the order of the indices.
+            earlier_count = sum(each < index for each in job.example_indices)
+            if earlier_count < EXAMPLE_COUNT and _has_found_object(job, index, clean):
                 records.examples.append(_create_example(job, pixels, results, row))
-                job.example_count += 1
+                job.example_indices.append(index)
     return merge_records(parts), adversarial
 
 

@@ -46,7 +46,7 @@ class DetectionJob(Job):
         self.labels = Labels("coco", np.array(self.annotations.indices), None)
         self.names = [dataset.names[index] for index in self.labels.indices]
         self.frames: dict[int, Frame] = {}  # Of the images that `load_images` has returned.
-        self.example_count = 0  # That this process has made.
+        self.example_indices: list[int] = []  # Of the examples that this process has made.
         torch.manual_seed(arguments.seed)  # A factory must build the same model on every rank.
         overrides = Overrides(
             arguments.size, arguments.mean, arguments.std, checkpoint=arguments.checkpoint
