@@ -37,7 +37,10 @@ def declare_double_size(coco, directory):
 
 def save_with_orientation(path, orientation, transpose=None):
     with Image.open(path) as file:
-        image, exif = file.transpose(transpose) if transpose else file.copy(), Image.Exif()
+        image, exif = (
+            file.transpose(transpose) if transpose is not None else file.copy(),
+            Image.Exif(),
+        )
     exif[ExifTags.Base.Orientation] = orientation
     image.save(path, exif=exif)
 
@@ -72,6 +75,25 @@ def test_equivalent_files_give_the_same_ap(run_detector, coco, tmp_path, rewrite
     assert run.status == 0 and run.results["clean_ap"] == pytest.approx(expected)
     paths = run.out / "ground-truth.json", run.out / "detections-clean.json"
     assert compute_reference_metrics(*paths)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("first_orientation", "is_oriented", "expected"),
+    [(6, False, "without theirs: 3."), (6, True, ""), (1, True, "remove the tag): 3.")],
+)
+def test_flips_follow_the_other_images(
+    run_detector, coco, tmp_path, first_orientation, is_oriented, expected
+):
+    del coco["images"][4:]
+    original = run_detector(out="original", eps="0").results
+    transposes = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 6: "ROTATE_90"}
+    for entry, orientation in zip(coco["images"], [first_orientation, 2, 3, 4], strict=True):
+        name = transposes.get(orientation) if is_oriented else None
+        path = tmp_path / "in" / entry["file_name"]
+        save_with_orientation(path, orientation, name and Image.Transpose[name])
+    run = run_detector(eps="0")
+    assert run.results["clean_ap"] == original["clean_ap"] > 0
+    assert expected in run.text and ("EXIF" in run.text) == bool(expected)
 
 
 def test_images_on_one_side_only_are_left_out_and_counted(run_detector, coco):

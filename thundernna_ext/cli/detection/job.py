@@ -28,7 +28,7 @@ from ..surrogate import SurrogateNetwork
 from .annotations import Annotations
 from .categories import CategoryMap, map_by_id, map_by_name
 from .detector import Detector, load_detector
-from .geometry import Frame, align_image
+from .geometry import Frame, align_image, infer_convention
 
 THRESHOLDS = "score_threshold", "nms_threshold"
 
@@ -133,11 +133,18 @@ class DetectionJob(Job):
             try:
                 if isinstance(image, str):
                     raise UnreadableImageError(image)
-                aligned, self.frames[index] = align_image(image, entry, path)
+                aligned, self.frames[index] = align_image(
+                    image, entry, path, lambda: self._exif_convention
+                )
                 batch[index] = self.classifier.preprocess(aligned)
             except UnreadableImageError as error:
                 batch[index] = str(error)
         return batch
+
+    @cached_property
+    def _exif_convention(self) -> bool | None:
+        paths = (self.dataset.path / name for name in self.names)
+        return infer_convention(zip(self.annotations.images, paths, strict=True))
 
     def create_labels(self, index: int, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         """The objects that the model can detect in an input of `size`, as (height, width)."""

@@ -113,7 +113,8 @@ class DetectionResults:
         ]
 
     def _list_notes(self) -> list[str]:
-        counts = Counter(frame["adjustment"] for frame in self.records.columns["frame"])
+        frames = self.records.columns["frame"]
+        counts = Counter(key for frame in frames for key in frame["adjustment"].split())
         adjustments = [
             f"{text}: {counts[key]}." for key, text in ADJUSTMENTS.items() if counts[key]
         ]
