@@ -1,3 +1,6 @@
+import shutil
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,6 +9,8 @@ from scipy import stats
 
 from thundernna_ext.cli.detection.diff.jackknife import estimate_change
 from thundernna_ext.evaluation.detection import compute_metrics
+
+from .conftest import get_model_spec
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -83,17 +88,24 @@ def test_an_inconclusive_change_names_an_image_count(run_detector, run_cli):
     assert count > 12 and f"About {count:,} images" in run.text
 
 
-def test_runs_that_are_not_comparable(run_detector, run_cli, coco, image_directory):
+def test_runs_that_are_not_comparable(run_detector, run_cli, coco, image_directory, tmp_path):
+    del coco["images"][3:]
     baseline = run_detector(out="baseline").out
     others = {
         "differ in loss": run_detector("--loss", "hide", out="loss"),
+        "only one has a --surrogate": run_detector("--surrogate", get_model_spec(), out="transfer"),
         "no budget in common": run_detector(eps="1/255", out="budget"),
         "not of a detector": run_cli("evaluate", image_directory / "00.png", out="classifier"),
-        "has changed": run_detector(out="edited"),
     }
-    (others["has changed"].out / "detections-clean.json").write_text("[]")
-    coco["annotations"][-1]["bbox"][3] += 1
+    others["has changed"] = SimpleNamespace(out=shutil.copytree(baseline, tmp_path / "edited"))
+    (tmp_path / "edited" / "detections-clean.json").write_text("[]")
+    coco["annotations"][3]["bbox"][3] += 1
     others["different objects"] = run_detector(out="objects")
+    coco["images"][1] |= {"width": 96, "height": 64}
+    others["different image sizes"] = run_detector(out="sizes")
+    (tmp_path / "in" / "photo00.png").replace(tmp_path / "in" / "photo01.png")
+    (tmp_path / "in" / "photo00.png").write_bytes(b"")
+    others["different contents"] = run_detector(out="contents")
     del coco["images"][0]
     others["different images"] = run_detector(out="images")
     for expected, other in others.items():

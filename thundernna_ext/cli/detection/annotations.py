@@ -24,6 +24,7 @@ class ImageEntry(BaseModel):
     file_name: str
     width: Extent | None = None
     height: Extent | None = None
+    sha256: Any = None  # Of the file. Only `diff` reads it, from a run's ground truth.
 
 
 class Category(BaseModel):

@@ -61,10 +61,14 @@ class DetectionResults:
         return match_detections(self.objects[row], self.detections[position][row], min_score)
 
     def encode_files(self) -> Iterator[tuple[str, bytes]]:
-        annotations = self.job.annotations
+        job, annotations = self.job, self.job.annotations
         images = [
-            annotations.images[index].model_copy(update={"file_name": self.job.names[index]})
-            for index in self.indices
+            annotations.images[index].model_copy(
+                update={"file_name": job.names[index]}
+                | {"width": frame["width"], "height": frame["height"]}
+                | {"sha256": job.image_checksums[index].tobytes().hex()}
+            )
+            for index, frame in zip(self.indices, self.records.columns["frame"], strict=True)
         ]
         files = CocoFiles(images, annotations.categories)
         yield GROUND_TRUTH, files.encode_objects(self.objects)

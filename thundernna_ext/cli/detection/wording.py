@@ -20,6 +20,8 @@ def describe_attack(job: DetectionJob) -> dict[str, Any]:
     options = job.evaluator.attack.options
     names = *ATTACK_OPTIONS, "score_threshold", "seed"
     settings = {name: value for name in names if (value := getattr(options, name))}
+    if job.arguments.surrogate:
+        settings["surrogate"] = job.arguments.surrogate[0]
     listed = ", ".join(f"{name}={value}" for name, value in settings.items() if name != "method")
     return {
         "method": options.method,

@@ -33,6 +33,10 @@ class Run:
         names = (each.file_name for each in self.annotations.images)
         return dict(zip(names, self.annotations.objects, strict=True))
 
+    def list_image_fields(self, files: Collection[str], *names: str) -> list[dict[str, Any]]:
+        by_file = {each.file_name: each for each in self.annotations.images}
+        return [by_file[file].model_dump(include=set(names)) for file in files]
+
     def load_detections(self, eps: float | None, files: Collection[str]) -> list[list[np.ndarray]]:
         """Those of `files`: first with none in the masked images, and then all."""
         arrays = read_detections(self.path / get_detections_name(eps), self.annotations)
@@ -62,15 +66,16 @@ def pair_images(before: Run, after: Run) -> dict[str, np.ndarray]:
     if changed:
         listed = ", ".join(f"{k} ({first.get(k)} and {second.get(k)})" for k in changed)
         reason = f"their attacks differ in {listed}; run both with the same options"
+    elif ("surrogate" in first) != ("surrogate" in second):
+        reason = "only one has a --surrogate; run both with the same options"
     elif before.budgets.keys().isdisjoint(after.budgets):
         reason = "they have no budget in common; give both the same --eps"
     elif (unpaired := sorted((old.keys() ^ new.keys()) - skipped)) or not common:
         reason = f"they cover different images ({abbreviate_list(unpaired)})"
-    elif (
-        old.keys() == new.keys()
-        and len({r.summary["images_checksum"] for r in (before, after)}) > 1
-    ):
+    elif _differ_in(before, after, common, "sha256"):
         reason = "their images have the same names but different contents"
+    elif _differ_in(before, after, common, "width", "height"):
+        reason = "their annotations declare different image sizes"
     elif before.annotations.categories != after.annotations.categories or not all(
         np.array_equal(old[name], rows) for name, rows in common.items()
     ):
@@ -78,6 +83,10 @@ def pair_images(before: Run, after: Run) -> dict[str, np.ndarray]:
     else:
         return common
     raise ValueError(f"{before.path} and {after.path} are not comparable: {reason}")
+
+
+def _differ_in(before: Run, after: Run, files: Collection[str], *names: str) -> bool:
+    return before.list_image_fields(files, *names) != after.list_image_fields(files, *names)
 
 
 def list_caveats(before: Run, after: Run) -> list[str]:
@@ -89,6 +98,8 @@ def list_caveats(before: Run, after: Run) -> list[str]:
         notes.append(f"Images that only one run could read are not compared: {count}.")
     if before.summary["settings"]["size"] != after.summary["settings"]["size"]:
         notes.append("The input sizes differ, so the same budget applies to different resolutions.")
+    if before.summary["settings"]["surrogate"] != after.summary["settings"]["surrogate"]:
+        notes.append("The surrogates differ, so the attacks may differ in strength.")
     for name, run in ("Before", before), ("After", after):
         notes += [f"{name}: {note}" for note in run.summary["notes"]]
     return notes
