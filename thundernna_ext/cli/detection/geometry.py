@@ -24,7 +24,7 @@ _INVERSE_TRANSPOSES = {
 ADJUSTMENTS = {
     "scaled": "Images whose declared size differs from the file's, so that the boxes are scaled",
     "unrotated": "Images that are declared without their EXIF rotation, and so are not rotated",
-    "inferred": "Images whose EXIF orientation is ignored, since others are declared without theirs",
+    "inferred": "Images whose EXIF orientation is ignored, as others are declared without theirs",
     "ambiguous": (
         "Images whose EXIF orientation is applied, although their boxes may refer to the stored "
         "pixels (if so, remove the tag)"

@@ -19,18 +19,30 @@ class Matches(NamedTuple):
 
 
 def match_detections(objects: np.ndarray, detections: np.ndarray, min_score: float) -> Matches:
-    """COCO's rule: from the highest score down, each takes the best object that is left."""
     detections = detections[detections[:, SCORE_COLUMN] >= min_score]
+    masks = assign_detections(objects, detections, np.array([MIN_IOU]))
+    is_found, is_in_crowd, is_missed = (each[:, 0] for each in masks)
+    return Matches(detections[is_found], detections[~is_found & ~is_in_crowd], objects[is_missed])
+
+
+def assign_detections(
+    objects: np.ndarray, detections: np.ndarray, min_ious: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """COCO's rule: in order, each detection takes the best object that is left, the last on a tie.
+    Return, with a column for each of `min_ious`, whether each detection has an object, whether it
+    is in a crowd region, and whether each object is missed."""
     is_crowd = objects[:, SCORE_COLUMN] == CROWD_SCORE
     overlaps = mask.iou(*map(convert_to_bbox, (detections, objects)), is_crowd.tolist())
     overlaps = np.reshape(overlaps, (len(detections), len(objects)))
-    is_match = (overlaps >= MIN_IOU) & (detections[:, [CLASS_COLUMN]] == objects[:, CLASS_COLUMN])
-    is_missed, is_found = ~is_crowd, np.zeros(len(detections), bool)
-    for row in np.flatnonzero(is_match.any(1)):
-        if (is_open := is_match[row] & is_missed).any():
-            is_found[row], is_missed[(overlaps[row] * is_open).argmax()] = True, False
-    is_false = ~is_found & ~(is_match & is_crowd).any(1)
-    return Matches(detections[is_found], detections[is_false], objects[is_missed])
+    overlaps = overlaps * (detections[:, [CLASS_COLUMN]] == objects[:, CLASS_COLUMN])
+    is_missed = np.repeat(~is_crowd[:, None], len(min_ious), 1)
+    is_found = np.zeros((len(detections), len(min_ious)), bool)
+    for row in np.flatnonzero((overlaps[:, ~is_crowd] >= min_ious.min()).any(1)):
+        candidates = overlaps[row, :, None] * is_missed
+        is_found[row] = candidates.max(0) >= min_ious
+        best = len(objects) - 1 - candidates[::-1].argmax(0)
+        is_missed[best[is_found[row]], is_found[row]] = False
+    return is_found, overlaps[:, is_crowd].max(1, initial=0, keepdims=True) >= min_ious, is_missed
 
 
 def convert_to_bbox(rows: np.ndarray) -> np.ndarray:

@@ -1,36 +1,41 @@
 """Writes and prints the comparison of two detectors' runs."""
 
-import math
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
+from thundernna_ext.core.boxes import SCORE_COLUMN
+
 from ...diff.changes import describe_run
 from ...diff.command import create_page_values, open_diff_directory, print_diff
+from ...diff.regression import FALSE_ALARM_RATE
 from ...exit_status import ExitStatus
 from ...reporting.pages import render_template
 from ...reporting.samples import escape_formula
 from ...reporting.summary import RESULTS_FORMAT
 from ...storage.layout import Column
 from .changes import Comparison, assess_changes
-from .jackknife import MIN_IMAGE_COUNT
+from .permutation import compute_min_image_count
 from .runs import Run, list_caveats, pair_images, read_run
 
 
 def run_detection_diff(arguments: Namespace) -> ExitStatus:
     before, after = read_run(arguments.before), read_run(arguments.after)
     objects, runs = pair_images(before, after), {"before": before, "after": after}
+    budgets = [None, *(eps for eps in after.budgets if eps in before.budgets)]
+    level = FALSE_ALARM_RATE / len(budgets)  # Bonferroni's correction.
+    settings, notes = after.summary["settings"], list_caveats(before, after)
+    image_count = sum((rows[:, SCORE_COLUMN] > 0).any() for rows in objects.values())
+    if image_count < (min_count := compute_min_image_count(level)):
+        requirement = f"{min_count} or more images with objects, and the runs share {image_count}"
+        if arguments.fail_on_regression or not image_count:
+            raise ValueError(f"a test for a regression needs {requirement}; evaluate more images")
+        notes.append(f"A change can be tested only on {requirement}.")
     with open_diff_directory(arguments) as directory:
-        budgets = [None, *(eps for eps in after.budgets if eps in before.budgets)]
         progress = tqdm(budgets, unit="budget", leave=False, disable=None)
-        comparisons = [Comparison([before, after], objects, eps) for eps in progress]
-        settings, notes = after.summary["settings"], list_caveats(before, after)
-        if math.isinf(comparisons[0].estimate.standard_error):
-            notes.append(
-                f"A change can be tested only on {MIN_IMAGE_COUNT} or more images with objects."
-            )
+        comparisons = [Comparison([before, after], objects, eps, level) for eps in progress]
         summary = {
             "format": RESULTS_FORMAT,
             "command": "diff",
@@ -43,7 +48,7 @@ def run_detection_diff(arguments: Namespace) -> ExitStatus:
             "attack": after.summary["attack"],
             "notes": notes,
             "settings": {name: settings[name] for name in ("norm", "labels", "score_threshold")},
-            "verdict": assess_changes(comparisons, len(objects)),
+            "verdict": assess_changes(comparisons, len(objects), level),
         }
         values = create_page_values(arguments, summary, is_estimate=True) | {
             "has_failed_check": False

@@ -38,12 +38,16 @@ class Run:
         return [by_file[file].model_dump(include=set(names)) for file in files]
 
     def load_detections(self, eps: float | None, files: Collection[str]) -> list[list[np.ndarray]]:
-        """Those of `files`: first with none in the masked images, and then all."""
+        """Those of `files`: first with none in the masked images, and then all if any is masked."""
         arrays = read_detections(self.path / get_detections_name(eps), self.annotations)
         by_file = dict(zip(self.objects, arrays, strict=True))
         masked = set() if eps is None else set(self.budgets[eps]["masked_files"])
         unmasked = [by_file[name][: 0 if name in masked else None] for name in files]
-        return [unmasked, [by_file[name] for name in files]]
+        return (
+            [unmasked]
+            if masked.isdisjoint(files)
+            else [unmasked, [by_file[name] for name in files]]
+        )
 
 
 def read_run(path: Path) -> Run:
