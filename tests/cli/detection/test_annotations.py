@@ -61,6 +61,19 @@ def add_roboflow_placeholder(coco, directory):
     coco["categories"].insert(0, {"id": 0, "name": "red", "supercategory": "none"})
 
 
+@pytest.fixture(scope="module")
+def module_cache():
+    return {}
+
+
+@pytest.fixture
+def original_ap(run_detector, module_cache):
+    """The clean AP of the unchanged `coco`, from one run for all tests."""
+    if "ap" not in module_cache:
+        module_cache["ap"] = run_detector(out="original", eps="0").results["clean_ap"]
+    return module_cache["ap"]
+
+
 @pytest.mark.parametrize(
     "rewrite",
     [
@@ -68,13 +81,12 @@ def add_roboflow_placeholder(coco, directory):
         *(annotate_after_rotation, annotate_before_rotation, add_roboflow_placeholder),
     ],
 )
-def test_equivalent_files_give_the_same_ap(run_detector, coco, tmp_path, rewrite):
-    expected = run_detector(out="original", eps="0").results["clean_ap"]
+def test_equivalent_files_give_the_same_ap(run_detector, coco, tmp_path, original_ap, rewrite):
     rewrite(coco, tmp_path / "in")
     run = run_detector(eps="0")
-    assert run.status == 0 and run.results["clean_ap"] == pytest.approx(expected)
+    assert run.status == 0 and run.results["clean_ap"] == pytest.approx(original_ap)
     paths = run.out / "ground-truth.json", run.out / "detections-clean.json"
-    assert compute_reference_metrics(*paths)[0] == pytest.approx(expected)
+    assert compute_reference_metrics(*paths)[0] == pytest.approx(original_ap)
 
 
 @pytest.mark.parametrize(
@@ -82,17 +94,15 @@ def test_equivalent_files_give_the_same_ap(run_detector, coco, tmp_path, rewrite
     [(6, False, "without theirs: 3."), (6, True, ""), (1, True, "remove the tag): 3.")],
 )
 def test_flips_follow_the_other_images(
-    run_detector, coco, tmp_path, first_orientation, is_oriented, expected
+    run_detector, coco, tmp_path, original_ap, first_orientation, is_oriented, expected
 ):
-    del coco["images"][4:]
-    original = run_detector(out="original", eps="0").results
     transposes = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 6: "ROTATE_90"}
-    for entry, orientation in zip(coco["images"], [first_orientation, 2, 3, 4], strict=True):
+    for entry, orientation in zip(coco["images"], [first_orientation, 2, 3, 4], strict=False):
         name = transposes.get(orientation) if is_oriented else None
         path = tmp_path / "in" / entry["file_name"]
         save_with_orientation(path, orientation, name and Image.Transpose[name])
     run = run_detector(eps="0")
-    assert run.results["clean_ap"] == original["clean_ap"] > 0
+    assert run.results["clean_ap"] == original_ap > 0
     assert expected in run.text and ("EXIF" in run.text) == bool(expected)
 
 

@@ -50,7 +50,17 @@ def test_fastestdet_on_coco(run_cli, data_dir):
 def test_two_processes_write_the_same_files(run_detector, tmp_path):
     single = run_detector()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    words = ["-m", "thundernna_ext.cli", "evaluate", "in", "--labels", "instances.json"]
+    # Forked ranks inherit the launcher's import of torch, which is most of their startup time.
+    (tmp_path / "main.py").write_text("from thundernna_ext.cli import main\nassert main() == 0")
+    words = [
+        "--start-method=fork",
+        "--run-path",
+        "main.py",
+        "evaluate",
+        "in",
+        "--labels",
+        "instances.json",
+    ]
     words += ["--model", get_model_spec(), "--eps", "4/255", "--steps", "2", "--device", "cpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([*launcher, *words, "--out", "two"], check=True, cwd=tmp_path, env=environment)

@@ -53,7 +53,8 @@ def test_a_checkpoint_sets_the_class_count(run_detector, coco, tmp_path):
     assert list_classes(run) == [2, 3] and "weights from last.pt" in run.text
 
 
-def test_a_list_of_detections_needs_class_names(run_detector, tmp_path):
+def test_a_list_of_detections_needs_class_names(run_detector, coco, tmp_path):
+    del coco["images"][4:]
     assert "--classes FILE" in run_detector(factory="create_list_detector").text
     (tmp_path / "classes.txt").write_text("nothing\nred\ngreen\nblue")
     run = run_detector(
