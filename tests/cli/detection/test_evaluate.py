@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from thundernna_ext.cli.detection import command
 
@@ -30,6 +32,12 @@ def test_ap_equals_the_reference_evaluators(run_detector, tmp_path):
     assert sum(int(row["found@clean"]) for row in run.rows) == results["clean_found"]
 
 
+def test_inverted_boxes_count_as_in_the_reference_evaluator(run_detector):
+    run = run_detector(factory="create_inverted_box_detector", eps="0")
+    paths = run.out / "ground-truth.json", run.out / "detections-clean.json"
+    assert run.results["clean_ap"] == pytest.approx(compute_reference_metrics(*paths)[0], abs=1e-12)
+
+
 def test_fastestdet_on_coco(run_cli, data_dir):
     photos, model = data_dir / "coco", get_model_spec("create_fastestdet")
     arguments = "--labels", photos / "instances.json", "--model", model, "--size", 352
@@ -42,7 +50,17 @@ def test_fastestdet_on_coco(run_cli, data_dir):
 def test_two_processes_write_the_same_files(run_detector, tmp_path):
     single = run_detector()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    words = ["-m", "thundernna_ext.cli", "evaluate", "in", "--labels", "instances.json"]
+    # Forked ranks inherit the launcher's import of torch, which is most of their startup time.
+    (tmp_path / "main.py").write_text("from thundernna_ext.cli import main\nassert main() == 0")
+    words = [
+        "--start-method=fork",
+        "--run-path",
+        "main.py",
+        "evaluate",
+        "in",
+        "--labels",
+        "instances.json",
+    ]
     words += ["--model", get_model_spec(), "--eps", "4/255", "--steps", "2", "--device", "cpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([*launcher, *words, "--out", "two"], check=True, cwd=tmp_path, env=environment)
@@ -112,6 +130,16 @@ def test_saved_images_are_within_the_budget(run_detector, tmp_path):
     assert max(distances) == pytest.approx(4 / 255, abs=1e-6)
 
 
+def test_the_examples_are_the_first_images_of_any_size(run_detector, coco, tmp_path):
+    for entry in coco["images"][::2]:
+        path, entry["width"] = tmp_path / "in" / entry["file_name"], 56
+        with Image.open(path) as file:
+            file.crop((0, 0, 56, 32)).save(path)
+    run = run_detector("--batch-size", IMAGE_COUNT, eps="0")
+    expected = [row["file"] for row in run.rows if int(row["found@clean"])][:4]
+    assert re.findall("<h3>(photo.*?)</h3>", run.report) == expected
+
+
 def test_no_examples_leaves_out_pictures_and_file_names(run_detector, coco, tmp_path):
     (tmp_path / "in" / "photo03.png").write_bytes(b"")
     coco["images"][4]["file_name"] = "photo99"
@@ -156,3 +184,35 @@ def test_options_that_do_not_apply(run_detector, arguments, options, expected):
 def test_a_detector_without_annotations(run_cli, coco, tmp_path, arguments):
     run = run_cli("evaluate", tmp_path / "in", *arguments)
     assert run.status == 2 and "--labels instances.json" in run.text
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected_status"),
+    [
+        ("boxes * 0.5, scores", 2),
+        ("boxes, scores.flip(2)", 2),
+        ("boxes.flip(1), scores.flip(1)", 0),
+    ],
+)
+def test_resuming_compares_boxes_and_classes_but_not_their_order(
+    run_detector, tmp_path, monkeypatch, expression, expected_status
+):
+    def run_model(expression):
+        (tmp_path / "net.py").write_text(
+            "from tests.detectors import CellDetector\n"
+            "def create(model=CellDetector()):\n"
+            f"    return lambda images: (lambda boxes, scores: ({expression}))(*model(images))"
+        )
+        return run_detector("--model", f"{tmp_path / 'net.py'}:create", "--batch-size", 6, eps="0")
+
+    def attack_batch(job, batch, original=command.attack_batch):
+        if min(batch) > 0:
+            raise KeyboardInterrupt
+        return original(job, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "attack_batch", attack_batch)
+        assert run_model("boxes, scores").status == 130
+    run = run_model(expression)
+    assert run.status == expected_status
+    assert ("the model's outputs" if expected_status else "Resuming") in run.text

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from thundernna_ext import Attack
-from thundernna_ext.core.boxes import DetectorOutput, get_comparable_output
+from thundernna_ext.core.boxes import SCORE_COLUMN, DetectorOutput, get_comparable_output
 from thundernna_ext.models.detectors import is_transformers_model
 from thundernna_ext.models.torchvision_detectors import get_family
 
@@ -59,9 +59,8 @@ class Detector(Classifier):
             ) from error
 
     def compute_logits(self, images: Tensor) -> Tensor:
-        """The sorted scores of the candidates, which identify the model in a checkpoint."""
-        outputs = map(self.compute_output, images.split(1))
-        return torch.cat([get_comparable_output(each)[:, -100:] for each in outputs]).sigmoid()
+        """Values that identify the model in a checkpoint."""
+        return torch.stack([_summarize_output(self.compute_output(e)) for e in images.split(1)])
 
     def describe_preprocessing(self) -> str:
         geometry = "stretched to {}x{}".format(*self.size) if self.size else "at their own size"
@@ -69,16 +68,32 @@ class Detector(Classifier):
         return text + "; the model resizes and normalizes them itself" * self.is_torchvision
 
 
-def load_detector(spec: str, device: torch.device, overrides: Overrides) -> Detector:
+def _summarize_output(output: DetectorOutput) -> Tensor:
+    """For one image: the highest scores, and each class's maxima of the score and of its product
+    with each relative coordinate. None depends on the candidates' order, which rounding changes."""
+    scores, boxes = output.logits[0].sigmoid(), output.boxes[0] / output.sizes[0].repeat(2)
+    parts = [get_comparable_output(output)[0, -100:].sigmoid(), scores.amax(0)]
+    parts += [(scores * column[:, None]).amax(0) for column in boxes.T]
+    if output.detections is not None:
+        parts.append(output.detections[0, :100, SCORE_COLUMN])
+    return torch.cat(parts)
+
+
+def load_detector(
+    spec: str, device: torch.device, overrides: Overrides, fallback: Overrides | None = None
+) -> Detector:
+    """The mean and std of `fallback` apply only to a model that has no normalization of its own."""
+    fallback = fallback or Overrides()
     source, _, name = spec.partition(":")
     file, _, factory = spec.rpartition(":")
     weights = read_weight_file(overrides.checkpoint) if overrides.checkpoint else None
     if source == "torchvision":
         detector = _load_torchvision_detector(name, weights)
     elif source == "hf":
-        detector = _configure_network(_load_hugging_face_network(name), overrides)
+        detector = _configure_network(_load_hugging_face_network(name), overrides, fallback)
     elif file.endswith(".py"):
-        detector = _configure_network(model_sources.call_factory(Path(file), factory), overrides)
+        network = model_sources.call_factory(Path(file), factory)
+        detector = _configure_network(network, overrides, fallback)
     else:
         raise ValueError(
             f"COCO annotations need a detector, and {spec!r} is none; pass hf:NAME, "
@@ -123,10 +138,13 @@ def _load_hugging_face_network(name: str) -> nn.Module:
     return model_sources.load_pretrained(AutoModelForObjectDetection, name, "detector")
 
 
-def _configure_network(network: Callable[..., Any], overrides: Overrides) -> Detector:
+def _configure_network(
+    network: Callable[..., Any], overrides: Overrides, fallback: Overrides
+) -> Detector:
     """A model of transformers has class names, and a processor where it was loaded from."""
     if not isinstance(network, nn.Module) or not is_transformers_model(network):
-        return Detector(network)
+        detector = Detector(network, mean=fallback.mean, std=fallback.std)
+        return Detector(network) if detector.is_torchvision else detector
     from transformers import AutoImageProcessor
 
     config: Any = network.config
@@ -138,6 +156,8 @@ def _configure_network(network: Callable[..., Any], overrides: Overrides) -> Det
     try:
         processor = AutoImageProcessor.from_pretrained(config.name_or_path)
     except (OSError, ValueError) as error:
+        if fallback.mean:
+            return replace(detector, mean=fallback.mean, std=fallback.std)
         raise ValueError(
             f"the {type(network).__name__} has no image processor; pass the --mean and --std that "
             "it was trained with (--mean 0 --std 1 for none)"

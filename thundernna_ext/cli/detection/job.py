@@ -21,13 +21,14 @@ from ..inputs.dataset import Dataset
 from ..inputs.images import UnreadableImageError
 from ..inputs.labels import Labels
 from ..inputs.model_sources import Overrides
+from ..inputs.table import LABEL_HEADINGS, find_column, read_text
 from ..job import Batch, Job, validate_arguments
 from ..series import OPTIONS, Series
 from ..surrogate import SurrogateNetwork
 from .annotations import Annotations
 from .categories import CategoryMap, map_by_id, map_by_name
 from .detector import Detector, load_detector
-from .geometry import Frame, align_image
+from .geometry import Frame, align_image, infer_convention
 
 THRESHOLDS = "score_threshold", "nms_threshold"
 
@@ -45,7 +46,7 @@ class DetectionJob(Job):
         self.labels = Labels("coco", np.array(self.annotations.indices), None)
         self.names = [dataset.names[index] for index in self.labels.indices]
         self.frames: dict[int, Frame] = {}  # Of the images that `load_images` has returned.
-        self.example_count = 0  # That this process has made.
+        self.example_indices: list[int] = []  # Of the examples that this process has made.
         torch.manual_seed(arguments.seed)  # A factory must build the same model on every rank.
         overrides = Overrides(
             arguments.size, arguments.mean, arguments.std, checkpoint=arguments.checkpoint
@@ -62,7 +63,7 @@ class DetectionJob(Job):
             *self.category_map.notes,
             *self.annotations.notes,
         ]
-        self.surrogates = list(map(self._load_surrogate, arguments.surrogate))
+        self.surrogates = [self._load_surrogate(spec, overrides) for spec in arguments.surrogate]
         self.evaluator = self._create_evaluator()
         self.evaluator.validate(self.first_image[None])
         self.series = [Series(self.evaluator.attack.options.method, "pixels", self.evaluator)]
@@ -100,10 +101,17 @@ class DetectionJob(Job):
         if self.classifier.is_torchvision and not is_upper_bound:
             with suppress(ValueError):  # The file may leave out the background, or list it.
                 return ClassIndex(count, ["__background__", *read_class_file(path, count - 1)[0]])
-        return ClassIndex(count, *read_class_file(path, count, is_upper_bound))
+        names, ids = read_class_file(path, count, is_upper_bound)
+        if is_upper_bound:  # Unlisted classes are named by their index, which is no category name.
+            lines = [line for line in read_text(path).splitlines() if line.strip()]
+            count = min(
+                count, len(lines) - (find_column(lines[:1], (*LABEL_HEADINGS, "name")) == 0)
+            )
+            names = names[:count]
+        return ClassIndex(count, names, ids)
 
-    def _load_surrogate(self, spec: str) -> Detector:
-        surrogate = load_detector(spec, self.device, Overrides())
+    def _load_surrogate(self, spec: str, fallback: Overrides) -> Detector:
+        surrogate = load_detector(spec, self.device, Overrides(), fallback)
         class_count = surrogate.compute_output(self.first_image[None]).logits.shape[2]
         names = [tuple(each.class_names) for each in (surrogate, self.classifier)]
         if class_count != self.class_count or len(set(filter(None, names))) > 1:
@@ -125,11 +133,18 @@ class DetectionJob(Job):
             try:
                 if isinstance(image, str):
                     raise UnreadableImageError(image)
-                aligned, self.frames[index] = align_image(image, entry, path)
+                aligned, self.frames[index] = align_image(
+                    image, entry, path, lambda: self._exif_convention
+                )
                 batch[index] = self.classifier.preprocess(aligned)
             except UnreadableImageError as error:
                 batch[index] = str(error)
         return batch
+
+    @cached_property
+    def _exif_convention(self) -> bool | None:
+        paths = (self.dataset.path / name for name in self.names)
+        return infer_convention(zip(self.annotations.images, paths, strict=True))
 
     def create_labels(self, index: int, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         """The objects that the model can detect in an input of `size`, as (height, width)."""
