@@ -18,7 +18,7 @@ from tests import assets, detectors
 PHOTO_COUNT, FITTED_COUNT = 23, 15
 EPS, STEP_COUNT = 4 / 255, 10
 ART_STEP_SIZE = 1 / 255
-PATCH_SIDE, PATCH_EPOCHS, PLACEMENT_COUNT = 80, 100, 8
+PATCH_SIDE, PATCH_EPOCHS, PLACEMENT_COUNT = 100, 300, 8
 FASTESTDET = {"task": "detection", "output": detectors.decode_fastestdet}
 DETR = {"task": "detection", **assets.IMAGENET}
 
@@ -117,10 +117,13 @@ def test_fastestdet(data_dir, scale_count, device, record):
     assert figures["ours"]["ap"] <= 0.1
 
 
-def test_detection_patch(data_dir, scale_count, device, record):
+@pytest.mark.parametrize("held_out", ["last", "first"])
+def test_detection_patch(data_dir, scale_count, device, record, held_out):
     """Both patches lie at the same random positions in the held-out photos."""
     model, epochs = detectors.load_fastestdet().to(device), scale_count(PATCH_EPOCHS)
     images, labels = load_photos(device, PHOTO_COUNT, detectors.FASTESTDET_SIDE)
+    if held_out == "first":
+        images, labels = images[::-1], labels[::-1]
     loader = [(images[:FITTED_COUNT], labels[:FITTED_COUNT])]
     options = {"eps": PATCH_SIDE, "norm": "patch", "epochs": epochs, "seed": 0, **FASTESTDET}
     fitted, seconds = time_call(
@@ -130,11 +133,11 @@ def test_detection_patch(data_dir, scale_count, device, record):
     labels = labels[FITTED_COUNT:] * PLACEMENT_COUNT
     variants = {"ours": fitted.apply(images, 0), "random": fitted.randomize(0).apply(images, 0)}
     figures = {
-        name: score_images(model, each, labels, FASTESTDET)
+        name: score_images(model, list(each), labels, FASTESTDET)
         for name, each in (variants | {"clean": images}).items()
     }
     figures["ours"]["seconds"] = seconds
-    record({"network": "fastestdet", "side": PATCH_SIDE}, figures)
+    record({"network": "fastestdet", "side": PATCH_SIDE, "held_out": held_out}, figures)
     ours, random = (figures["clean"]["recall"] - figures[name]["recall"] for name in variants)
     if epochs == PATCH_EPOCHS:
-        assert ours >= 2 * random > 0
+        assert ours >= 2 * random > 0 if held_out == "last" else ours > 0
