@@ -122,6 +122,13 @@ def test_a_model_that_mixes_samples_resumes_in_its_own_batches(
     assert (resumed.out / "samples.csv").read_text() == (expected.out / "samples.csv").read_text()
 
 
+def test_diff_notes_a_surrogate_in_one_run(run_cli, image_directory):
+    options = "evaluate", image_directory, "--method", "fgsm"
+    before = run_cli(*options, out="before")
+    after = run_cli(*options, "--surrogate", get_model_spec(), out="after")
+    assert "surrogates differ" in run_cli("diff", before.out, after.out).text
+
+
 def test_labels_with_a_surrogate(run_cli, image_directory):
     expected = run_cli("evaluate", image_directory, out="scores")
     assert [check["passed"] for check in expected.results["checks"]] == [

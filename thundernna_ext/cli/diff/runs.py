@@ -218,6 +218,8 @@ def list_caveats(before: Run, after: Run) -> list[str]:
             "The runs have no checksums of the same images' contents, so the images are matched "
             "by name and label only."
         )
+    if before.settings.get("surrogate") != after.settings.get("surrogate"):
+        notes.append("The surrogates differ, so the attacks may differ in strength.")
     old_version, new_version = map(_get_cascade_version, (before, after))
     if before.method == "cascade" and old_version != new_version:
         notes.append(
