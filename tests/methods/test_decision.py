@@ -41,7 +41,7 @@ def compute_exact_distances(model, images, norm):
     shape=st.sampled_from(SHAPES),
     dtype=st.sampled_from(DTYPES),
     norm=st.sampled_from(["linf", "l2"]),
-    eps=st.floats(0.02, 0.6),
+    eps=st.floats(0.02, 0.49),  # Within the width of the bounds.
     steps=st.integers(1, 25),
     finds_minimum=st.booleans(),
     seed=st.integers(0, 9),
