@@ -141,13 +141,31 @@ def test_class_file_variants_equal_the_clean_file(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("1: red\n2: green", ["0", "red", "green", "3"]),
-        ("green,3\nred,1", ["0", "red", "2", "green"]),
-        ("0 red\n1 green", ["red", "green", "2", "3"]),
+        ("1: red\n2: green", ["", "red", "green", ""]),
+        ("green,3\nred,1", ["", "red", "", "green"]),
+        ("0 red\n1 green", ["red", "green", "", ""]),
     ],
 )
 def test_indices_below_an_upper_bound_apply_as_written(tmp_path, text, expected):
     assert read_class_file(write_file(tmp_path, text), 4, is_upper_bound=True) == (expected, [])
+
+
+def test_a_numeric_name_precedes_the_index_of_an_unlisted_class(tmp_path):
+    classes = ClassIndex(9, *read_class_file(write_file(tmp_path, "1\n2\n3\n4"), 9, True))
+    names, order = [f"{each}/a.png" for each in "1234"], ClassOrder("natural", True)
+    assert read_directory_labels(names, classes, order, True).values.tolist() == [0, 1, 2, 3]
+    assert classes.find_class("7") == 7 and classes.names[7] == "7"
+
+
+@pytest.mark.parametrize(("width", "class_count"), [(5, 43), (2, 100), (2, 101)])
+def test_zero_padded_directories_sort_as_their_indices(width, class_count):
+    names = [f"{index:0{width}}/a.png" for index in range(12)]
+    arguments = names, ClassIndex(class_count), ClassOrder("lexicographic")
+    if class_count <= 10**width:
+        assert read_directory_labels(*arguments).values.tolist() == list(range(12))
+    else:  # "100" sorts before "11".
+        with pytest.raises(ValueError, match="the directory 11 denotes"):
+            read_directory_labels(*arguments)
 
 
 def test_numbers_in_class_names_are_kept(tmp_path):

@@ -196,3 +196,14 @@ def test_any_other_detector_trains_on_a_criterion(cells):
     expected = sum(cells[0](image[None])[1].sum() for image in cells[1]) / 3
     loss = adversarial_loss(*cells, eps=0, criterion=count_scores, **OPTIONS)
     torch.testing.assert_close(loss, expected)
+
+
+def test_a_detector_in_inference_mode_is_attacked_by_its_scores():
+    model = detectors.create_torchvision_detector("FasterRCNN").eval()
+    images, labels = detectors.draw_shapes(2, 1000)
+    options = {"method": "square", "eps": 0.03, "steps": 3, **OPTIONS}
+    expected, actual = (
+        Attack(each, **options).run(torch.stack(images), labels).adversarial
+        for each in (torch.no_grad()(model.__call__), torch.inference_mode()(model.__call__))
+    )
+    assert torch.equal(actual, expected)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from .._native.private_api import get_version, pytree
+from .._native.private_api import get_version_or_zero, pytree
 from ..core.boxes import CLASS_COLUMN, DetectorOutput, pack_detections
 from ..core.errors import call_foreign
 from . import torchvision_detectors
@@ -76,7 +76,7 @@ class _CallRecorder:
 
 def _take_snapshot(output: Any) -> list[tuple[Tensor, int]]:
     leaves = pytree.tree_leaves(output)
-    return [(each, get_version(each)) for each in leaves if isinstance(each, Tensor)]
+    return [(each, get_version_or_zero(each)) for each in leaves if isinstance(each, Tensor)]
 
 
 def run_detector(run: Callable[[], Any], x: Tensor, transform: Any) -> DetectorOutput:

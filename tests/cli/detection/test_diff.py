@@ -18,7 +18,7 @@ from .conftest import get_model_spec
 @given(st.integers(2, 10), st.integers(0, 1000))
 def test_the_test_of_a_mean_equals_scipys_and_agrees_with_the_interval(count, seed):
     values = np.random.default_rng(seed).normal(0.04, 0.05, count)
-    estimate = estimate_change(lambda swaps: (1 - 2 * swaps) @ values / count, count, 0.025)
+    estimate = estimate_change(lambda swaps: (1 - 2 * swaps) @ values / count, abs(values), 0.025)
     for sign, alternative, limit in zip(
         (1, -1), ("greater", "less"), estimate.interval, strict=True
     ):
@@ -57,7 +57,7 @@ def test_swapped_changes_equal_the_evaluators(seed):
 
 def estimate_ap_change(images):
     paired = PairedDetections(*zip(*images, strict=True))
-    return estimate_change(paired.compute_changes, len(images), 0.025)
+    return estimate_change(paired.compute_changes, paired.priorities, 0.025)
 
 
 def test_a_total_failure_is_significant_with_rare_categories():
@@ -67,6 +67,15 @@ def test_a_total_failure_is_significant_with_rare_categories():
     estimate = estimate_ap_change([(rows, rows, rows[:0]) for rows in objects])
     assert estimate.change == -1 and estimate.interval[1] < 0
     assert estimate.compute_p_value(-1) == 2**-8
+
+
+@pytest.mark.parametrize("other_count", [0, 6, 7, 19, 1100])
+@pytest.mark.parametrize("has_false_detections", [False, True])
+def test_background_images_do_not_hide_a_total_failure(other_count, has_false_detections):
+    rows = np.array([[0, 0, 9, 9, 0, 1.0]])
+    background = rows[:0], (rows / [1, 1, 1, 1, 1, 2])[: int(has_false_detections)], rows[:0]
+    estimate = estimate_ap_change([background] * other_count + [(rows, rows, rows[:0])] * 6)
+    assert estimate.change == -1 and estimate.compute_p_value(-1) == 2**-6
 
 
 def draw_images(generator, count):
@@ -172,7 +181,10 @@ def test_a_masked_gradient_passes_neither_gate(run_detector, run_cli):
     masked = run_detector(*options, factory="create_rounding_detector", out="masked")
     assert (plain.status, masked.status) == (0, 1)
     assert masked.results["budgets"][0]["ap"] > plain.results["budgets"][0]["ap"]
-    assert run_cli("diff", plain.out, masked.out).results["verdict"]["fell"] == ["4/255"]
+    forward = run_cli("diff", plain.out, masked.out)
+    assert forward.results["verdict"]["fell"] == ["4/255"]
+    assert "so its AP is unconfirmed" in forward.text
+    assert forward.results["budgets"][0]["interval"][1] > 0
     reverse = run_cli("diff", masked.out, plain.out, out="reverse").results
     (budget,) = reverse["budgets"]
     assert budget["change"] > 0 and budget["gained"] > budget["lost"] == 0

@@ -53,10 +53,11 @@ def test_a_checkpoint_sets_the_class_count(run_detector, coco, tmp_path):
     assert list_classes(run) == [2, 3] and "weights from last.pt" in run.text
 
 
-def test_a_list_of_detections_needs_class_names(run_detector, coco, tmp_path):
+@pytest.mark.parametrize("text", ["nothing\nred\ngreen\nblue", "1,red\n2,green\n3,blue"])
+def test_a_list_of_detections_needs_class_names(run_detector, coco, tmp_path, text):
     del coco["images"][4:]
     assert "--classes FILE" in run_detector(factory="create_list_detector").text
-    (tmp_path / "classes.txt").write_text("nothing\nred\ngreen\nblue")
+    (tmp_path / "classes.txt").write_text(text)
     run = run_detector(
         "--classes", tmp_path / "classes.txt", factory="create_list_detector", eps="0"
     )

@@ -21,7 +21,6 @@ from ..inputs.dataset import Dataset
 from ..inputs.images import UnreadableImageError
 from ..inputs.labels import Labels
 from ..inputs.model_sources import Overrides
-from ..inputs.table import LABEL_HEADINGS, find_column, read_text
 from ..job import Batch, Job, validate_arguments
 from ..series import OPTIONS, Series
 from ..surrogate import SurrogateNetwork
@@ -101,14 +100,7 @@ class DetectionJob(Job):
         if self.classifier.is_torchvision and not is_upper_bound:
             with suppress(ValueError):  # The file may leave out the background, or list it.
                 return ClassIndex(count, ["__background__", *read_class_file(path, count - 1)[0]])
-        names, ids = read_class_file(path, count, is_upper_bound)
-        if is_upper_bound:  # Unlisted classes are named by their index, which is no category name.
-            lines = [line for line in read_text(path).splitlines() if line.strip()]
-            count = min(
-                count, len(lines) - (find_column(lines[:1], (*LABEL_HEADINGS, "name")) == 0)
-            )
-            names = names[:count]
-        return ClassIndex(count, names, ids)
+        return ClassIndex(count, *read_class_file(path, count, is_upper_bound))
 
     def _load_surrogate(self, spec: str, fallback: Overrides) -> Detector:
         surrogate = load_detector(spec, self.device, Overrides(), fallback)

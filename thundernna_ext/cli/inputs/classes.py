@@ -30,7 +30,8 @@ UNKNOWN_ORDER = ClassOrder()
 
 
 class ClassIndex:
-    """`names` may list synonyms, as in "tench, Tinca tinca"; `ids` are such as "n01440764"."""
+    """`names` may list synonyms, as in "tench, Tinca tinca"; `ids` are such as "n01440764".
+    A class with an empty name is known by its index alone."""
 
     def __init__(self, count: int, names: Sequence[str] = (), ids: Sequence[str] = ()) -> None:
         if names and len(names) != count:
@@ -40,7 +41,8 @@ class ClassIndex:
             )
         self.count = count
         self.has_names = bool(names)
-        self.names = [name.split(",")[0].strip() for name in names] or list(map(str, range(count)))
+        padded_names = enumerate(names or [""] * count)
+        self.names = [name.split(",")[0].strip() or str(index) for index, name in padded_names]
         # In order of precedence: one class's name can be another's synonym.
         spellings_by_tier = [
             [[name] for name in ids],
@@ -52,7 +54,7 @@ class ClassIndex:
         for spellings_by_class in spellings_by_tier:
             self._tiers.append(defaultdict(set))
             for index, spellings in enumerate(spellings_by_class):
-                for spelling in spellings:
+                for spelling in filter(None, spellings):
                     self._tiers[-1][_create_key(spelling)].add(index)
 
     def has_name(self, text: str) -> bool:
@@ -101,7 +103,7 @@ def read_class_file(
 ) -> tuple[list[str], list[str]]:
     """Return the names and the ids. A line may hold an index or a synset id beside the name.
 
-    With `is_upper_bound` the file may list fewer classes, and the rest are named by their index.
+    With `is_upper_bound` the file may list fewer classes, and the rest have empty names.
     An index in such a file is the class's own, since the count cannot show that it is 1-based.
     """
     lines = [line.strip(" \t,;") for line in re.split(r"[\r\n]+", read_text(path))]
@@ -134,9 +136,9 @@ def read_class_file(
 
 
 def _pad_column(indices: list[int], values: list[str], class_count: int) -> list[str]:
-    """Return `values` at `indices` and the index elsewhere, or nothing if `values` is empty."""
+    """Return `values` at `indices` and "" elsewhere, or nothing if `values` is empty."""
     listed = dict(zip(indices, values, strict=False))
-    return [listed.get(index, str(index)) for index in range(class_count)] if values else []
+    return [listed.get(index, "") for index in range(class_count)] if values else []
 
 
 def _parse_sparse_lines(lines: list[str]) -> dict[int, str]:

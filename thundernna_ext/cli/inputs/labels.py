@@ -162,8 +162,11 @@ def _validate_class_order(
 ) -> None:
     """Raise ValueError if training may have numbered a directory differently from its index or
     ImageNet id. Either can be right, since the training directories are not recorded."""
-    if order.scheme == "lexicographic" and classes.count > 10:  # "10" sorts before "2".
-        conflicts = conflicts + [each for each in directories if (parse_integer(each) or 0) > 1]
+    if order.scheme == "lexicographic":  # "10" sorts before "2", but not before "02".
+        width = max((len(each) for each in directories if each.startswith("0")), default=1)
+        trained = enumerate(sorted(f"{index:0{width}}" for index in range(classes.count)))
+        displaced = {int(name) for rank, name in trained if int(name) != rank}
+        conflicts = conflicts + [each for each in directories if parse_integer(each) in displaced]
     for directory in conflicts:
         if classes.has_name(directory):
             is_ambiguous = order.has_default_head and not has_class_file

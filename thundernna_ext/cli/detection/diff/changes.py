@@ -21,7 +21,8 @@ from .runs import Run
 class Comparison:
     """At the budget `eps`, or None for the clean images. A masked image's objects count as missed,
     so that a model cannot pass by masking its gradient. A rise must also hold if the earlier
-    run's masked images keep their detections. The ranges cover either outcome."""
+    run's masked images keep their detections. The ranges, the interval and the reported p-value
+    cover either outcome."""
 
     def __init__(
         self, runs: Sequence[Run], objects: dict[str, np.ndarray], eps: float | None, level: float
@@ -30,13 +31,13 @@ class Comparison:
         labels, min_score = list(objects.values()), runs[0].summary["settings"]["score_threshold"]
         old, new = (run.load_detections(eps, objects) for run in runs)
 
-        def estimate(before: list[np.ndarray]) -> Estimate:
-            return estimate_change(
-                PairedDetections(labels, before, new[0]).compute_changes, len(labels), level
-            )
+        def estimate(before: list[np.ndarray], after: list[np.ndarray]) -> Estimate:
+            paired = PairedDetections(labels, before, after)
+            return estimate_change(paired.compute_changes, paired.priorities, level)
 
-        self.estimate = estimate(old[0])
-        self.rise_estimates = [self.estimate, *map(estimate, old[1:])]
+        self.estimate = estimate(old[0], new[0])
+        self.rise_estimates = [self.estimate, *(estimate(each, new[0]) for each in old[1:])]
+        self.fall_estimates = [self.estimate, *(estimate(old[0], each) for each in new[1:])]
         self.aps = [[compute_metrics(labels, e).ap for e in each] for each in (old, new)]
         self.fall_p_value = self.estimate.compute_p_value(-1)
         self.rise_p_value = max(each.compute_p_value(1) for each in self.rise_estimates)
@@ -52,7 +53,8 @@ class Comparison:
 
     def summarize(self) -> dict[str, Any]:
         old, new = self.aps
-        p_value = min(1.0, 2 * self.fall_p_value, 2 * self.rise_p_value)
+        fall_p_value = max(each.compute_p_value(-1) for each in self.fall_estimates)
+        p_value = min(1.0, 2 * fall_p_value, 2 * self.rise_p_value)
         low = min(each.interval[0] for each in self.rise_estimates)
         differences = self.found_counts[1] - self.found_counts[0]
         return {
@@ -60,7 +62,7 @@ class Comparison:
             **({} if self.eps is None else {"eps": self.eps}),
             **{"before": old[0], "after": new[0], "change": new[0] - old[0]},
             **{"before_range": [min(old), max(old)], "after_range": [min(new), max(new)]},
-            "interval": (low, self.estimate.interval[1]),
+            "interval": (low, max(each.interval[1] for each in self.fall_estimates)),
             **{"p_value": p_value, "significant": p_value < SIGNIFICANCE_LEVEL},
             **{"gained": int((differences > 0).sum()), "lost": int((differences < 0).sum())},
         }

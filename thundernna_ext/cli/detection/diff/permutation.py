@@ -40,16 +40,23 @@ def compute_min_image_count(level: float) -> int:
     return math.floor(-math.log2(level)) + 1
 
 
+def create_swaps(priorities: np.ndarray, level: float) -> np.ndarray:
+    """[R, N] booleans, the first row empty. The rows are closed under XOR, which makes the test
+    exact, and they hold every subset of the log2(R) images of highest priority equally often."""
+    bit_count = min(len(priorities), math.ceil(math.log2(max(MIN_RESAMPLE_COUNT, 8 / level))))
+    rows, basis = np.arange(2**bit_count), 2 ** np.arange(bit_count)
+    others = np.random.default_rng(0).permutation(np.setdiff1d(rows[1:], basis))
+    masks = np.empty(len(priorities), int)
+    masks[np.argsort(-priorities, stable=True)] = np.resize([*basis, *others], len(priorities))
+    return np.bitwise_count(rows[:, None] & masks) % 2 == 1
+
+
 def estimate_change(
-    compute_changes: Callable[[np.ndarray], np.ndarray], image_count: int, level: float
+    compute_changes: Callable[[np.ndarray], np.ndarray], priorities: np.ndarray, level: float
 ) -> Estimate:
-    """`compute_changes` maps [R, N] booleans, which mark the swapped images, to R changes."""
-    count = max(MIN_RESAMPLE_COUNT, math.ceil(8 / level))
-    if 2**image_count <= count:
-        swaps = (np.arange(2**image_count)[:, None] >> np.arange(image_count)) % 2 == 1
-    else:
-        swaps = np.random.default_rng(0).integers(2, size=(count, image_count), dtype=bool)
-    swaps = np.vstack([np.zeros(image_count, bool), swaps[swaps.any(1)]])
+    """`compute_changes` maps [R, N] booleans, which mark the swapped images, to R changes.
+    `priorities` has a value for each image, which a swap must not change."""
+    swaps = create_swaps(priorities, level)
     changes = compute_changes(swaps)
     # A swap reverses its images' contribution. Scaled to all images, that is the hypothetical
     # change at which this resample ties with the observed one. Rounding keeps exact ties.

@@ -24,6 +24,9 @@ class PairedDetections:
         before: Sequence[np.ndarray],
         after: Sequence[np.ndarray],
     ) -> None:
+        # Whether a swap changes an image's detections, and whether it has objects to find.
+        differs = ~np.array(list(map(np.array_equal, before, after)))
+        self.priorities = differs * np.array([1 + (e[:, SCORE_COLUMN] > 0).any() for e in objects])
         parts = list(map(_match_image, [*objects, *objects], [*before, *after]))
         # A source is an image in one run: its index, plus the image count for `after`.
         sources = np.repeat(np.arange(len(parts)), [len(each[0]) for each in parts])
