@@ -4,6 +4,7 @@ pytest --benchmark bench/test_detection.py
 """
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -76,10 +77,10 @@ def run_art(model, images, labels, device, step_size=ART_STEP_SIZE):
     return results
 
 
-def measure_attack(model, images, labels, options, device, run):
+def measure_attack(model, images, labels, options, device, run, max_distance=EPS):
     adversarial, seconds = time_call(run, device)
     for perturbed, image in zip(adversarial, images, strict=True):
-        checks.assert_within_budget(perturbed[None], image[None], EPS, "linf")
+        checks.assert_within_budget(perturbed[None], image[None], max_distance, "linf")
     return {"seconds": seconds, **score_images(model, adversarial, labels, options)}
 
 
@@ -101,9 +102,9 @@ def test_detr(data_dir, scale_count, device, record):
     )
     figures = measure_ours(model, images, labels, DETR, device)
     tuned = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
-    figures["art"] = measure_attack(
-        model, images, labels, DETR, device, lambda: run_art(tuned, images, labels, device)
-    )
+    run = functools.partial(run_art, tuned, images, labels, device)
+    # ART rounds the sum of an image and its perturbation to the nearest float32.
+    figures["art"] = measure_attack(model, images, labels, DETR, device, run, EPS + 1e-7)
     record({"network": "detr", "samples": len(images)}, figures)
     if len(images) == PHOTO_COUNT:
         assert figures["ours"]["ap"] <= min(4.5, figures["art"]["ap"])
