@@ -77,34 +77,39 @@ def run_art(model, images, labels, device, step_size=ART_STEP_SIZE):
     return results
 
 
-def measure_attack(model, images, labels, options, device, run, max_distance=EPS):
-    adversarial, seconds = time_call(run, device)
+def run_ours(model, images, labels, options, indices=None):
+    attack = thundernna_ext.Attack(
+        model, eps=EPS, method="apgd", steps=STEP_COUNT, seed=0, **options
+    )
+    return attack(images, labels, indices=indices)
+
+
+def score_attack(model, images, labels, options, adversarial, max_distance=EPS):
     for perturbed, image in zip(adversarial, images, strict=True):
-        checks.assert_within_budget(perturbed[None], image[None], max_distance, "linf")
-    return {"seconds": seconds, **score_images(model, adversarial, labels, options)}
-
-
-def measure_ours(model, images, labels, options, device):
-    def run():
-        settings = {"eps": EPS, "method": "apgd", "steps": STEP_COUNT, "seed": 0, **options}
-        return thundernna_ext.attack(model, images, labels, **settings)
-
-    clean = score_images(model, images, labels, options)
-    return {"ours": measure_attack(model, images, labels, options, device, run), "clean": clean}
+        checks.assert_within_budget(perturbed[None], image[None], max_distance)
+    return score_images(model, adversarial, labels, options)
 
 
 def test_detr(data_dir, scale_count, device, record):
-    """ART gets frozen channels-last weights."""
-    pytest.importorskip("art")
-    model, (images, labels) = (
-        detectors.load_detr().to(device),
-        load_photos(device, scale_count(PHOTO_COUNT)),
-    )
-    figures = measure_ours(model, images, labels, DETR, device)
+    """ART gets frozen channels-last weights. The two take turns, image by image."""
+    pytest.importorskip("art.attacks.evasion")  # Its import is not timed.
+    pytest.importorskip("art.estimators.object_detection")
+    model = detectors.load_detr().to(device)
+    images, labels = load_photos(device, scale_count(PHOTO_COUNT))
     tuned = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
-    run = functools.partial(run_art, tuned, images, labels, device)
+    calls = {"ours": [], "art": []}
+    for index, (image, objects) in enumerate(zip(images, labels, strict=True)):
+        ours = functools.partial(run_ours, model, [image], [objects], DETR, [index])
+        art = functools.partial(run_art, tuned, [image], [objects], device)
+        calls["ours"].append(time_call(ours, device))
+        calls["art"].append(time_call(art, device))
+    figures = {}
     # ART rounds the sum of an image and its perturbation to the nearest float32.
-    figures["art"] = measure_attack(model, images, labels, DETR, device, run, EPS + 1e-7)
+    for name, max_distance in ("ours", EPS), ("art", EPS + 1e-7):
+        adversarial = [results[0] for results, _ in calls[name]]
+        figures[name] = score_attack(model, images, labels, DETR, adversarial, max_distance)
+        figures[name]["seconds"] = sum(seconds for _, seconds in calls[name])
+    figures["clean"] = score_images(model, images, labels, DETR)
     record({"network": "detr", "samples": len(images)}, figures)
     if len(images) == PHOTO_COUNT:
         assert figures["ours"]["ap"] <= min(4.5, figures["art"]["ap"])
@@ -113,7 +118,11 @@ def test_detr(data_dir, scale_count, device, record):
 def test_fastestdet(data_dir, scale_count, device, record):
     model = detectors.load_fastestdet().to(device)
     images, labels = load_photos(device, scale_count(PHOTO_COUNT), detectors.FASTESTDET_SIDE)
-    figures = measure_ours(model, images, labels, FASTESTDET, device)
+    adversarial, seconds = time_call(lambda: run_ours(model, images, labels, FASTESTDET), device)
+    figures = {
+        "ours": score_attack(model, images, labels, FASTESTDET, adversarial) | {"seconds": seconds},
+        "clean": score_images(model, images, labels, FASTESTDET),
+    }
     record({"network": "fastestdet", "samples": len(images)}, figures)
     assert figures["ours"]["ap"] <= 0.1
 

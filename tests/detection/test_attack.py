@@ -37,6 +37,18 @@ def test_an_image_is_a_success_once_all_its_objects_are_gone(device, cells, loss
         assert not any(map(list_confident, result.predictions))
 
 
+def test_the_default_loss_still_changes_the_class_of_an_unconfident_candidate():
+    """A detection of score 0.001 counts in AP. Here the other class can overtake it."""
+    boxes = torch.tensor([[[8.0, 0, 16, 8]]])
+
+    def detect(x):
+        logits = torch.stack([torch.tensor([-7.0]), 10 * x.mean((1, 2, 3)) - 12.5], 1)
+        return boxes, logits[:, None].sigmoid()
+
+    result = Attack(detect, eps=0.1, **OPTIONS).run([torch.full((3, 16, 16), 0.5)], [OBJECT])
+    assert result.predictions[0]["labels"].tolist() == [1]
+
+
 def test_mislabeling_needs_a_confident_detection_of_another_class(cells):
     model, images, labels = cells
     weak, strong = (

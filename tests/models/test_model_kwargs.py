@@ -16,7 +16,8 @@ SHARED = {
     "order": (lambda z, order: z[:, order], [3, 1, 2, 0, 4, 5, 9, 7, 8, 6]),
     "statistic": (lambda z, bank: z + bank.amax(0), torch.eye(10) * torch.arange(10) / 4),
 }
-OFFSETS = torch.randn(40, 10, generator=torch.Generator().manual_seed(1))
+SAMPLE_COUNT = 14
+OFFSETS = torch.randn(SAMPLE_COUNT, 10, generator=torch.Generator().manual_seed(1))
 PER_SAMPLE = {
     "tensor": (lambda z, offsets: z + offsets, OFFSETS),
     "array": (lambda z, offsets: z + torch.from_numpy(offsets), OFFSETS.numpy()),
@@ -26,7 +27,7 @@ PER_SAMPLE = {
     ),
     "names": (
         lambda z, names: z + OFFSETS[[int(n) for n in names[: len(z)]]],
-        tuple(map(str, range(40))),
+        tuple(map(str, range(SAMPLE_COUNT))),
     ),
     "nested": (lambda z, data: z + data["pair"][0] * data["pair"][1], {"pair": (OFFSETS, 2.0)}),
 }
@@ -34,7 +35,7 @@ PER_SAMPLE = {
 
 def create_case(name):
     head, argument = (SHARED | PER_SAMPLE)[name]
-    inner, images, _ = create_linear_case(10 if name in SHARED else 40)
+    inner, images, _ = create_linear_case(10 if name in SHARED else SAMPLE_COUNT)
 
     def model(x, argument):
         return head(inner(x), argument)

@@ -24,7 +24,9 @@ _CANDIDATE_IOU = 0.4  # Lower, since a box that is near an object may move onto 
 _MIN_SCORE, _MAX_CANDIDATE_COUNT, _MAX_KEPT_COUNT = 0.001, 3000, 300  # Of our own suppression.
 _ABSENT_LOGIT = -1e4
 _CONFIDENT_LOGIT = 2.0  # Above it, the loss stops rewarding a higher score.
-_FABRICATED_COUNT = 20
+_FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 0.3  # The weight is that in the loss "miss".
+_OUTRANKED_LOGIT = -2.0  # Below this lead over the other classes, a lower one is not rewarded.
+_MIN_OTHER_LOGIT = -20.0
 
 
 class DetectionObjective(Objective):
@@ -38,12 +40,12 @@ class DetectionObjective(Objective):
     settings = ("score_threshold", "nms_threshold")
     score_threshold, nms_threshold = 0.5, 0.45
     hidden_logit = -4.0  # Below it, the loss stops rewarding a lower score.
-    fabrication_weight = 0.3  # In the loss "miss".
+    lowers_precision = True  # Whether the loss "miss" also aims at the ranking that AP measures.
 
     def adapt_to_shared_perturbation(self) -> Objective:
         """False detections differ from image to image, so they only add noise to such a fit."""
         adapted = copy.copy(self)
-        adapted.hidden_logit, adapted.fabrication_weight = -8.0, 0.0
+        adapted.hidden_logit, adapted.lowers_precision = -8.0, False
         return adapted
 
     def prepare_labels(self, name: str, labels: Any, sample_count: int) -> Tensor:
@@ -90,8 +92,8 @@ class DetectionObjective(Objective):
         own_logits = logits.gather(2, classes.clamp_min(0)[:, None].expand(-1, logits.shape[1], -1))
         own_logits = own_logits.transpose(1, 2)
 
-        def average(losses: Tensor) -> Tensor:
-            return losses.where(is_object, 0).sum(1) / is_object.sum(1).clamp_min(1)
+        def average(losses: Tensor, weights: Tensor = is_object) -> Tensor:
+            return (losses.where(is_object, 0) * weights).sum(1) / weights.sum(1).clamp_min(1)
 
         if self.targeted:
             return average(_approach_targets(output, labels, own_logits, overlaps))
@@ -105,20 +107,27 @@ class DetectionObjective(Objective):
             return loss + average(
                 _lower_logits(logits.amax(2)[:, None], is_near, self.hidden_logit)
             )
-        loss = loss + average(_lower_logits(own_logits, is_near, self.hidden_logit))
+        object_losses = _lower_logits(own_logits, is_near, self.hidden_logit)
+        if self.loss == "miss" and not self.lowers_precision:
+            return loss + average(object_losses)
+        top_logits, top_classes = logits.topk(min(2, logits.shape[2]))
+        is_own = top_classes[:, None, :, 0] == classes[..., None]
+        others = torch.where(is_own, top_logits[:, None, :, -1], top_logits[:, None, :, 0])
         if self.loss == "mislabel":
-            top_logits, top_classes = logits.topk(min(2, logits.shape[2]))
-            is_own = top_classes[:, None, :, 0] == classes[..., None]
-            others = torch.where(is_own, top_logits[:, None, :, -1], top_logits[:, None, :, 0])
             # Suppression may keep any of the candidates, so the nearest one always takes part.
             is_eligible = (overlaps > _DETECTED_IOU + 0.1) | _is_nearest(overlaps)
-            return loss + average(_raise_logits(others, is_eligible))
-        # Average precision falls fastest when false detections outrank the objects.
-        # It ignores a class without objects, so they get the image's own classes if it has any.
-        is_true = (classes[..., None] == classes[:, None]).to(overlaps) @ is_near.to(overlaps) > 0
+            return loss + average(object_losses + _raise_logits(others, is_eligible))
+        # AP counts a candidate's best class at any score, and weights all classes equally.
+        leads = own_logits - others.clamp_min(_MIN_OTHER_LOGIT)
+        object_losses = object_losses + _lower_logits(leads, is_near, _OUTRANKED_LOGIT)
+        is_same_class = (classes[..., None] == classes[:, None]).to(overlaps)
+        loss = loss + average(object_losses, is_object / is_same_class.sum(2))
+        # It falls fastest when false detections outrank the objects. It ignores a class without
+        # objects, so they get the image's own classes if it has any.
+        is_true = is_same_class @ is_near.to(overlaps) > 0
         false_logits = own_logits.where(is_object[..., None] & ~is_true, _ABSENT_LOGIT).amax(1)
         false_logits = false_logits.where(is_object.any(1, keepdim=True), logits.amax(2))
-        return loss + self.fabrication_weight * _raise_highest(false_logits)
+        return loss + _FABRICATION_WEIGHT * _raise_highest(false_logits)
 
     def compute_margin(self, output: DetectorOutput, labels: Tensor) -> Tensor:
         loss = self.evaluate_loss(output, labels).detach().double()
