@@ -6,7 +6,6 @@ of the build environment. Calling the compilers directly needs neither.
 
 import os
 import platform
-import shlex
 import shutil
 import subprocess
 import sysconfig
@@ -47,66 +46,65 @@ def create_extension(name: str, patterns: list[str], flags: str) -> Extension:
     return Extension(f"thundernna_ext.{name}", sources, extra_compile_args=flags.split())
 
 
-def quote_path(path: Path | str) -> str:
-    return shlex.quote(str(path)).replace("$", "$$")
+def write_joined_source(sources: list[str], path: Path) -> None:
+    """A library is compiled as one file, since parsing torch's headers takes longer than compiling
+    most kernels."""
+    text = "".join(f'#include "{Path(source).relative_to("csrc")}"\n' for source in sources)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
 
 
-def join_sources(sources: list[str], joined: Path) -> list[str]:
-    """Compiles the sources that reach nvcc as one file, since parsing torch's headers, once for
-    each GPU architecture, takes longer than compiling a kernel."""
-    shared = [source for source in sources if source.endswith(("kernel.cpp", ".cu"))]
-    if not shared:
-        return sources
-    text = "".join(f'#include "{Path(source).relative_to("csrc")}"\n' for source in shared)
-    joined.parent.mkdir(parents=True, exist_ok=True)
-    if not joined.exists() or joined.read_text() != text:
-        joined.write_text(text)
-    return [str(joined), *(source for source in sources if source not in shared)]
+def create_environment() -> dict[str, str]:
+    """pip's isolated build has new directories each time. Outside the commands and the dependency
+    files, they leave an earlier build up to date."""
+    torch = find_package_directory("torch")
+    # pybind11 comes first: the copy inside some torch releases refuses the stable ABI.
+    includes = [find_package_directory("pybind11") / "include", torch / "include"]
+    paths = {
+        "CPLUS_INCLUDE_PATH": [*includes, sysconfig.get_path("include")],
+        "LIBRARY_PATH": [torch / "lib"],
+    }
+    return os.environ | {
+        name: os.pathsep.join(map(str, filter(None, [*directories, os.environ.get(name)])))
+        for name, directories in paths.items()
+    }
 
 
 class BuildWithNinja(build_ext):
     def build_extensions(self) -> None:
-        torch = find_package_directory("torch")
-        # pybind11 comes first: the copy inside some torch releases refuses the stable ABI.
-        directories = [find_package_directory("pybind11") / "include", torch / "include"]
-        directories.append(Path(sysconfig.get_path("include")))
-        includes = " ".join(f"-isystem {quote_path(directory)}" for directory in directories)
-        # Linking to libtorch alone reaches libtorch_cuda when the user's torch has it.
-        link = f"-shared $in -o $out -L{quote_path(torch / 'lib')} -Xlinker --no-as-needed -ltorch"
-        lines = [f"builddir = {self.build_temp}"]
-        for rule, compiler, flags in [("cpp", CXX, CXX_FLAGS), ("cu", NVCC, NVCC_FLAGS)]:
-            lines += [
-                f"rule compile_{rule}",
-                f"  command = {compiler} {flags} $flags -Icsrc {includes}"
-                " -MD -MF $out.d -c $in -o $out",
-                "  depfile = $out.d",
-                f"rule link_{rule}",
-                f"  command = {compiler} {link}",
-            ]
-        targets = {}
+        directory = Path(self.build_temp)
+        directory.mkdir(parents=True, exist_ok=True)
+        lines = [
+            f"builddir = {directory}",
+            "rule build",
+            "  command = $compiler -Icsrc -MMD -MF $out.d -MT $out -c $flags $in -o $out.o"
+            # Linking to libtorch alone reaches libtorch_cuda when the user's torch has it.
+            " && $compiler -shared $out.o -o $out -Xlinker --no-as-needed -ltorch",
+            "  depfile = $out.d",
+        ]
         for extension in self.extensions:
-            directory = f"{self.build_temp}/{extension.name}"
-            rule = "cu" if extension.name.endswith("_cuda") else "cpp"
-            sources = join_sources(extension.sources, Path(f"{directory}.cpp"))
-            objects = [f"{directory}/{index}.o" for index in range(len(sources))]
-            for source, target in zip(sources, objects, strict=True):
-                lines.append(f"build {target}: compile_{rule} {source}")
-                lines.append(f"  flags = {' '.join(extension.extra_compile_args)}")
-            lines.append(f"build {directory}.so: link_{rule} {' '.join(objects)}")
-            targets[f"{directory}.so"] = Path(self.get_ext_fullpath(extension.name))
-        build_file = Path(self.build_temp, "build.ninja")
-        build_file.parent.mkdir(parents=True, exist_ok=True)
-        build_file.write_text("\n".join(lines) + "\n")
-        subprocess.run(["ninja", "-f", str(build_file)], check=True)
-        for built, installed in targets.items():
+            is_cuda, stem = extension.name.endswith("_cuda"), directory / extension.name
+            write_joined_source(extension.sources, Path(f"{stem}.cpp"))
+            flags = [NVCC_FLAGS if is_cuda else CXX_FLAGS, *extension.extra_compile_args]
+            lines += [
+                f"build {stem}.so: build {stem}.cpp",
+                f"  compiler = {NVCC if is_cuda else CXX}",
+                f"  flags = {' '.join(flags)}",
+            ]
+        (directory / "build.ninja").write_text("\n".join(lines) + "\n")
+        command = ["ninja", "-f", str(directory / "build.ninja")]
+        subprocess.run(command, check=True, env=create_environment())
+        for extension in self.extensions:
+            installed = Path(self.get_ext_fullpath(extension.name))
             installed.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(built, installed)
+            shutil.copy(directory / f"{extension.name}.so", installed)
 
 
 libraries = [create_extension("_C", ["module.cpp"], f"-O1 -DWITH_CUDA={int(NVCC is not None)}")]
 for name, march in INSTRUCTION_SETS.items():
     libraries.append(create_extension(f"_cpu_{name}", ["ops/*/cpu.cpp", "ops/*/kernel.cpp"], march))
 if NVCC is not None:
-    libraries.append(create_extension("_cuda", ["ops/*/cuda.cu", "ops/*/kernel.cpp"], "-x cu"))
+    # It takes longest, so it starts first.
+    libraries.insert(0, create_extension("_cuda", ["ops/*/cuda.cu", "ops/*/kernel.cpp"], "-x cu"))
 
 setup(ext_modules=libraries, cmdclass={"build_ext": BuildWithNinja})

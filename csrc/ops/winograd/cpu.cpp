@@ -217,8 +217,8 @@ struct Loop {
   }
 };
 
-void convolve(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
-              const OptionalTensor& residual, bool relu, const Tensor& out) {
+void convolve_winograd(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
+                       const OptionalTensor& residual, bool relu, const Tensor& out) {
   STD_TORCH_CHECK(x.dim() == 4 && out.dim() == 4 &&
                       std::equal(x.sizes().begin(), x.sizes().end() - 1, out.sizes().begin()),
                   "x and out must be [N, H, W, C] with equal N, H and W");
@@ -263,6 +263,6 @@ REGISTER_OPERATORS(
      TORCH_BOX(&pack_weight)},
     {"winograd(Tensor x, Tensor packed, Tensor? bias, Tensor? residual, bool relu, Tensor(a!) out) "
      "-> ()",
-     TORCH_BOX(&convolve)})
+     TORCH_BOX(&convolve_winograd)})
 
 }  // namespace thundernna
