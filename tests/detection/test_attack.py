@@ -49,6 +49,30 @@ def test_the_default_loss_still_changes_the_class_of_an_unconfident_candidate():
     assert result.predictions[0]["labels"].tolist() == [1]
 
 
+def test_hidden_objects_of_the_only_class_leave_the_budget_to_the_others():
+    generator = torch.Generator().manual_seed(0)
+    weight, bias = torch.randn(4, 192, generator=generator), torch.tensor([0.5, 1, 2, 9])
+    boxes = torch.tensor([[0.0, 0, 4, 4], [4, 0, 8, 4], [0, 4, 4, 8], [4, 4, 8, 8]])
+
+    def detect(x):
+        scores = ((x.flatten(1) - 0.5) @ weight.T + bias).sigmoid()
+        return boxes.expand(len(x), -1, -1), torch.stack([0 * scores, scores], 2)
+
+    images = 0.5 + 0.002 * torch.randn(10, 3, 8, 8, generator=generator)
+    attacker = Attack(detect, eps=0.08, method="apgd", **OPTIONS | {"steps": 20})
+    assert attacker.run(images, [{"boxes": boxes, "labels": [1] * 4}] * 10).success.all()
+
+
+def test_a_distant_crowd_region_does_not_change_the_attack(cells):
+    model, images, labels = cells
+    objects = {key: torch.as_tensor(value).tolist() for key, value in labels[0].items()}
+    crowd = {"boxes": [[-9, -9, -1, -1]], "labels": objects["labels"][:1]}
+    crowded = {key: objects[key] + crowd[key] for key in crowd}
+    crowded["iscrowd"] = [0] * len(objects["labels"]) + [1]
+    attacker = Attack(model, eps=0.1, norm="l2", **OPTIONS)
+    assert torch.equal(attacker(images[:1], [crowded])[0], attacker(images[:1], [objects])[0])
+
+
 def test_mislabeling_needs_a_confident_detection_of_another_class(cells):
     model, images, labels = cells
     weak, strong = (

@@ -1,5 +1,6 @@
 """The detectors of torchvision and transformers, with no glue code."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -70,11 +71,13 @@ def test_a_torchvision_detector_trains_on_its_own_losses(family):
 
 
 @pytest.mark.parametrize("is_in_place", [False, True])
-def test_candidates_follow_a_wrapper_that_moves_the_boxes(trained, is_in_place):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_candidates_follow_a_wrapper_that_moves_the_boxes(trained, is_in_place, mode):
     def detect(x):
-        output = trained(x)
-        for each in output:
-            each["boxes"] = each["boxes"].div_(2) if is_in_place else each["boxes"] / 2
+        with mode():
+            output = trained(x)
+            for each in output:
+                each["boxes"] = each["boxes"].div_(2) if is_in_place else each["boxes"] / 2
         return output
 
     images = torch.stack(detectors.draw_shapes(2, 1000)[0])

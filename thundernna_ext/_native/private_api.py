@@ -31,11 +31,6 @@ def get_version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def get_version_or_zero(tensor: Tensor) -> int:
-    """For a model's output, which has no counter if it was computed in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def get_view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from .._native.private_api import get_version_or_zero, pytree
+from .._native.private_api import get_version, pytree
 from ..core.boxes import CLASS_COLUMN, DetectorOutput, pack_detections
 from ..core.errors import call_foreign
 from . import torchvision_detectors
@@ -37,7 +37,7 @@ class _CallRecorder:
         self.thread_id = threading.get_ident()
         self.detectors: list[nn.Module] = []
         self.calls: dict[nn.Module, Any] = {}
-        self.snapshots: dict[nn.Module, list[tuple[Tensor, int]]] = {}
+        self.snapshots: dict[nn.Module, list[tuple[Tensor, Any]]] = {}
 
     def __enter__(self) -> None:
         self.hooks = (
@@ -74,9 +74,10 @@ class _CallRecorder:
         return detector if states[0] == states[1] else None  # A wrapper may have moved the boxes.
 
 
-def _take_snapshot(output: Any) -> list[tuple[Tensor, int]]:
-    leaves = pytree.tree_leaves(output)
-    return [(each, get_version_or_zero(each)) for each in leaves if isinstance(each, Tensor)]
+def _take_snapshot(output: Any) -> list[tuple[Tensor, Any]]:
+    """Of the boxes, labels and scores. In inference mode, values replace the version counter."""
+    leaves = (e for e in pytree.tree_leaves(output) if isinstance(e, Tensor) and e.dim() <= 2)
+    return [(e, e.tolist() if e.is_inference() else get_version(e)) for e in leaves]
 
 
 def run_detector(run: Callable[[], Any], x: Tensor, transform: Any) -> DetectorOutput:

@@ -34,6 +34,10 @@ class _DropNanGradient(torch.autograd.Function):
         return grad.nan_to_num(0, 0, 0)
 
 
+def _get_version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else private_api.get_version(tensor)
+
+
 class _Head(NamedTuple):
     """A sigmoid's or a softmax's output, or a selection from it, and the logits of its elements."""
 
@@ -43,7 +47,7 @@ class _Head(NamedTuple):
     is_softmax: bool
 
     def is_output(self, value: Any) -> bool:
-        return value is self.output and private_api.get_version_or_zero(value) == self.version
+        return value is self.output and _get_version(value) == self.version
 
 
 class HeadRecorder(TorchFunctionMode):
@@ -70,9 +74,7 @@ class HeadRecorder(TorchFunctionMode):
                     if name == "log" or name in COPIES
                     else func(head.logits, *args[1:], **kwargs)
                 )
-                self._head = _Head(
-                    logits, result, private_api.get_version_or_zero(result), head.is_softmax
-                )
+                self._head = _Head(logits, result, _get_version(result), head.is_softmax)
             return result
         if name in AFFINE_LAYERS and args:  # An activation that feeds a layer is a hidden one.
             self._activations = [each for each in self._activations if each[1].shape != x.shape]
@@ -89,9 +91,7 @@ class HeadRecorder(TorchFunctionMode):
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
             is_over_columns = name != "softmax" or dim in (None, 1, 1 - x.dim())
             logits = source if is_over_columns else source.log_softmax(dim)
-            self._head = _Head(
-                logits, result, private_api.get_version_or_zero(result), name == "softmax"
-            )
+            self._head = _Head(logits, result, _get_version(result), name == "softmax")
         return result
 
     def compute_logits(self, item: Tensor, scores: Tensor, is_log: bool, is_binary: bool) -> Tensor:

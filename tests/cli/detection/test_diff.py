@@ -51,7 +51,7 @@ def test_swapped_changes_equal_the_evaluators(seed):
         compute_change([(e[0], e[1 + s], e[2 - s]) for e, s in zip(images, row, strict=True)])
         for row in swaps.tolist()
     ]
-    actual = PairedDetections(objects, before, after).compute_changes(swaps)
+    (actual,) = np.diff(PairedDetections(objects, before, after).compute_aps(swaps), axis=0)
     assert actual == pytest.approx(expected, abs=1e-12)
 
 
@@ -70,12 +70,14 @@ def test_a_total_failure_is_significant_with_rare_categories():
 
 
 @pytest.mark.parametrize("other_count", [0, 6, 7, 19, 1100])
-@pytest.mark.parametrize("has_false_detections", [False, True])
-def test_background_images_do_not_hide_a_total_failure(other_count, has_false_detections):
+@pytest.mark.parametrize("false_scores", [[], [0.5], [1.5]])
+def test_background_images_do_not_hide_a_total_failure(other_count, false_scores):
     rows = np.array([[0, 0, 9, 9, 0, 1.0]])
-    background = rows[:0], (rows / [1, 1, 1, 1, 1, 2])[: int(has_false_detections)], rows[:0]
-    estimate = estimate_ap_change([background] * other_count + [(rows, rows, rows[:0])] * 6)
-    assert estimate.change == -1 and estimate.compute_p_value(-1) == 2**-6
+    false_rows = np.array([[0, 0, 9, 9, 0, score] for score in false_scores]).reshape(-1, 6)
+    images = [(rows[:0], false_rows, rows[:0])] * other_count + [(rows, rows, rows[:0])] * 6
+    estimate = estimate_ap_change(images)
+    assert estimate.change == pytest.approx(compute_change(images))
+    assert estimate.compute_p_value(-1) == 2**-6
 
 
 def draw_images(generator, count):

@@ -26,7 +26,7 @@ _ABSENT_LOGIT = -1e4
 _CONFIDENT_LOGIT = 2.0  # Above it, the loss stops rewarding a higher score.
 _FABRICATED_COUNT, _FABRICATION_WEIGHT = 20, 0.3  # The weight is that in the loss "miss".
 _OUTRANKED_LOGIT = -2.0  # Below this lead over the other classes, a lower one is not rewarded.
-_MIN_OTHER_LOGIT = -20.0
+_MIN_OTHER_LOGIT = -20.0  # A class below it is absent, or cannot become the best.
 
 
 class DetectionObjective(Objective):
@@ -118,10 +118,11 @@ class DetectionObjective(Objective):
             is_eligible = (overlaps > _DETECTED_IOU + 0.1) | _is_nearest(overlaps)
             return loss + average(object_losses + _raise_logits(others, is_eligible))
         # AP counts a candidate's best class at any score, and weights all classes equally.
-        leads = own_logits - others.clamp_min(_MIN_OTHER_LOGIT)
-        object_losses = object_losses + _lower_logits(leads, is_near, _OUTRANKED_LOGIT)
+        has_other = is_near & (others > _MIN_OTHER_LOGIT)
+        object_losses += _lower_logits(own_logits - others, has_other, _OUTRANKED_LOGIT)
         is_same_class = (classes[..., None] == classes[:, None]).to(overlaps)
-        loss = loss + average(object_losses, is_object / is_same_class.sum(2))
+        class_sizes = (is_same_class * is_object[:, None]).sum(2)
+        loss = loss + average(object_losses, is_object / class_sizes.clamp_min(1))
         # It falls fastest when false detections outrank the objects. It ignores a class without
         # objects, so they get the image's own classes if it has any.
         is_true = is_same_class @ is_near.to(overlaps) > 0

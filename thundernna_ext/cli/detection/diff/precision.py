@@ -39,12 +39,19 @@ class PairedDetections:
             indices = order[classes == category]
             self.categories.append((sources[indices], is_true[indices], is_ignored[indices], count))
 
-    def compute_changes(self, swaps: np.ndarray) -> np.ndarray:
-        """The AP after minus the AP before, for each row of the [R, N] booleans `swaps`."""
+    def compute_aps(self, swaps: np.ndarray) -> np.ndarray:
+        """[2, R]: the AP before and after, for each row of the [R, N] booleans `swaps`."""
         in_after = np.hstack([swaps, ~swaps])
-        selections = np.vstack([in_after, ~in_after])
-        aps = np.array([_compute_category_ap(selections, *e) for e in self.categories]).mean(0)
-        return aps[: len(swaps)] - aps[len(swaps) :]
+        selections = np.vstack([~in_after, in_after])
+        aps = [_compute_category_ap(selections, *each) for each in self.categories]
+        return np.mean(aps, 0).reshape(2, -1)
+
+    def compute_changes(self, swaps: np.ndarray) -> np.ndarray:
+        """With the sum of both APs scaled to that of the first row. False detections cost a run
+        without true ones nothing, so swapping them would otherwise exceed even a total failure."""
+        before, after = self.compute_aps(swaps)
+        totals = (before + after).clip(np.finfo(float).tiny)
+        return (after - before) / totals * totals[0]
 
 
 def _match_image(objects: np.ndarray, detections: np.ndarray) -> tuple[np.ndarray, ...]:
