@@ -10,6 +10,13 @@
 #include <immintrin.h>
 #endif
 
+// For a function with a long dependency chain, such as GELU: interleaves those of two registers.
+#ifdef __clang__
+#define INTERLEAVED
+#else
+#define INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure", "fp-contract=off")))
+#endif
+
 namespace thundernna {
 
 #if defined(__AVX512F__)

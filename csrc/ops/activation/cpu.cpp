@@ -1,8 +1,3 @@
-// GELU is one long dependency chain. Scheduling interleaves the chains of two registers.
-#if !defined(__clang__)
-#pragma GCC optimize("schedule-insns", "sched-pressure", "fp-contract=off")
-#endif
-
 #include "operator.h"
 
 namespace thundernna {
@@ -26,7 +21,7 @@ struct WideLanes : Lanes<T> {
 template <typename T, Activation kKind, bool kIsBackward>
 void launch_activation(const ActivationArguments& shared, const Tensor&) {
   constexpr int kWidth = WideLanes<T>::kWidth;
-  auto run_range = [&](int64_t begin, int64_t end) {
+  auto run_range = [&](int64_t begin, int64_t end) INTERLEAVED {
     const ActivationArguments arguments = shared;  // A copy that the stores cannot alias.
     int64_t channel = begin * kWidth % arguments.channel_count;
     for (int64_t index = begin * kWidth; index < end * kWidth; index += kWidth) {

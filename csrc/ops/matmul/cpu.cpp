@@ -87,12 +87,10 @@ void pack_panel(const float* from, int64_t depth, int64_t width, int64_t depth_s
 }
 
 // Applies a smooth activation to a tile that is still in the cache. Its derivative shares
-// most of the arithmetic. Scheduling interleaves the long dependency chains of a tile's registers.
+// most of the arithmetic.
 template <Activation kKind>
-#if !defined(__clang__)
-__attribute__((optimize("schedule-insns", "sched-pressure", "fp-contract=off")))
-#endif
-void activate_tile(float* values, float* derivatives, int64_t row_count, int64_t stride) {
+INTERLEAVED void activate_tile(float* values, float* derivatives, int64_t row_count,
+                               int64_t stride) {
   using L = Lanes<float>;
   for (int64_t offset = 0; offset < row_count * stride; offset += stride) {
     const FloatVector low = load_vector(values + offset);
