@@ -60,7 +60,7 @@ def create_environment() -> dict[str, str]:
     torch = find_package_directory("torch")
     # pybind11 comes first: the copy inside some torch releases refuses the stable ABI.
     includes = [find_package_directory("pybind11") / "include", torch / "include"]
-    paths = {
+    paths: dict[str, list[Path | str]] = {
         "CPLUS_INCLUDE_PATH": [*includes, sysconfig.get_path("include")],
         "LIBRARY_PATH": [torch / "lib"],
     }
