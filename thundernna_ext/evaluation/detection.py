@@ -12,6 +12,8 @@ from .budgets import format_budget
 from .report import Evaluation
 from .samples import SampleResults, Verdict
 
+MIN_CLEAN_AP50 = 0.1  # Below it, the model or its inputs are probably misconfigured.
+
 
 class ImageDetections(NamedTuple):
     """Arrays [K, 6] of packed objects (core/boxes.py), without padding."""
@@ -94,7 +96,7 @@ def list_detections(results: SampleResults) -> Iterator[ImageDetections]:
 def compute_metrics(labels: Sequence[np.ndarray], detections: Sequence[np.ndarray]) -> Metrics:
     """Both have one array of packed objects for each image."""
     library = require_evaluator()
-    classes = sorted(_count_objects(labels))
+    classes = sorted(count_objects(labels))
     common = {
         "images": [{"id": index} for index in range(len(labels))],
         "categories": [{"id": each} for each in classes],
@@ -114,7 +116,7 @@ def compute_metrics(labels: Sequence[np.ndarray], detections: Sequence[np.ndarra
     return Metrics(float(means[0]), float(means[1]), float(means[2]), class_ap)
 
 
-def _count_objects(labels: Sequence[np.ndarray]) -> dict[int, int]:
+def count_objects(labels: Sequence[np.ndarray]) -> dict[int, int]:
     """By class. Crowd regions are no objects."""
     rows = np.concatenate(labels)
     classes = rows[rows[:, SCORE_COLUMN] != CROWD_SCORE, CLASS_COLUMN].astype(int)
@@ -142,7 +144,7 @@ def add_detection_metrics(
 ) -> DetectionEvaluation:
     images = sorted(images, key=lambda each: each.index)  # The order breaks ties between scores.
     labels = [each.labels for each in images]
-    if not (object_counts := _count_objects(labels)):
+    if not (object_counts := count_objects(labels)):
         raise ValueError(
             "No image has an object, so there is no average precision: pass labels, or without "
             "them a lower score_threshold"
@@ -176,7 +178,7 @@ def add_detection_metrics(
 
 
 def _diagnose_metrics(clean: Metrics, attacked_aps: list[float]) -> Iterator[str]:
-    if clean.ap50 < 0.1:
+    if clean.ap50 < MIN_CLEAN_AP50:
         yield (
             f"Clean AP50 is {clean.ap50:.1%}, so these figures say little about robustness. The "
             "likely causes are class indices other than the model's, boxes that are not x1, y1, "

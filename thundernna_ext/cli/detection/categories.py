@@ -1,6 +1,5 @@
 """Maps the categories of an annotation file to a detector's classes."""
 
-import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,13 +18,12 @@ def map_by_name(
     categories: Sequence[Category], used: Collection[int], classes: ClassIndex
 ) -> CategoryMap:
     """`used` has the indices of the categories with objects, which take precedence."""
-    classes = copy.copy(classes)
-    classes.count = 0  # `find_class` then reads no numeric name as a class index.
     category_by_class: dict[int, int] = {}
     for index in sorted(range(len(categories)), key=lambda index: index not in used):
         name = categories[index].name
         try:
-            class_index = classes.find_class(name)
+            # `find_class` alone would read a numeric name as a class index.
+            class_index = classes.find_class(name) if classes.has_name(name) else None
             if class_index in category_by_class:
                 raise ValueError(f"{name!r} names a class that another category has")
         except ValueError as error:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from thundernna_ext.core.boxes import CLASS_COLUMN
+from thundernna_ext.core.objectives.detection import DetectionObjective
 from thundernna_ext.evaluation import Evaluator
 from thundernna_ext.models.detectors import MAX_CLASS_COUNT
 
@@ -29,7 +30,7 @@ from .categories import CategoryMap, map_by_id, map_by_name
 from .detector import Detector, load_detector
 from .geometry import Frame, align_image, infer_convention
 
-THRESHOLDS = "score_threshold", "nms_threshold"
+THRESHOLDS = DetectionObjective.settings
 
 
 class DetectionJob(Job):

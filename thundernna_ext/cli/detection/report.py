@@ -25,8 +25,7 @@ RANKED_COUNT, MIN_OBJECT_COUNT = 10, 5  # Categories, and the objects that each 
 def print_job(job: DetectionJob) -> None:
     categories, classes = job.annotations.categories, job.category_map.classes
     pairs = (f"{categories[i].name} is class {classes[i]}" for i in sorted(classes)[:3])
-    print(f"{job.arguments.model} on {job.device}: {len(job.names)} images.")
-    print(f"Preprocessing: {job.classifier.describe_preprocessing()}.")
+    console.print_model(job)
     print(f"Categories map to classes {job.category_map.description} ({', '.join(pairs)}).")
     console.print_warnings(job.labels.notes)
 

@@ -3,9 +3,10 @@
 from argparse import Namespace
 from contextlib import suppress
 
+from thundernna_ext.core.objectives.detection import DetectionObjective
+
 from ..storage.layout import RESULTS, read_json
 
-_DETECTOR_OPTIONS = "score_threshold", "nms_threshold"
 _REMEDY_BY_CLASSIFIER_OPTION = {
     "threat": "AP has no worst case for each image, so run once for each --norm",
     "split": "pass a directory of images",
@@ -23,7 +24,7 @@ def is_detection_command(arguments: Namespace) -> bool:
         _validate_detection_options(arguments)
         return True
     remedy = "pass its COCO annotations as `thundernna evaluate --labels instances.json`"
-    for name in _DETECTOR_OPTIONS:
+    for name in DetectionObjective.settings:
         if getattr(arguments, name) is not None:
             raise ValueError(f"{_format_flag(name)} applies to a detector; {remedy}")
     if _names_detector(arguments.model):

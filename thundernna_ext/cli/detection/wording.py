@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from thundernna_ext.evaluation.detection import MIN_CLEAN_AP50
+
 from ..reporting.advice import RECOMMENDED_IMAGE_COUNT
 from ..series import ATTACK_OPTIONS
 from .job import DetectionJob
 
-MIN_CLEAN_AP50 = 0.1  # Below it, the model or its inputs are probably misconfigured.
 GOALS = {
     "miss": "make the detector miss each object and report objects that are not there",
     "hide": "remove every box from each object",

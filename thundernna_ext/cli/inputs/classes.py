@@ -141,11 +141,16 @@ def _pad_column(indices: list[int], values: list[str], class_count: int) -> list
     return [listed.get(index, "") for index in range(class_count)] if values else []
 
 
+def _match_names(pattern: str, lines: list[str]) -> dict[int, str]:
+    """Return the names by index, of the lines that match `pattern`."""
+    matches = filter(None, (re.fullmatch(pattern, line) for line in lines))
+    return {int(match["index"]): match["name"] for match in matches}
+
+
 def _parse_sparse_lines(lines: list[str]) -> dict[int, str]:
     """Return the names by index, if every line has a separator and a distinct index."""
     for pattern in INDEXED_LINE_PATTERNS:
-        matches = filter(None, (re.fullmatch(pattern, line) for line in lines))
-        names = {int(match["index"]): match["name"] for match in matches}
+        names = _match_names(pattern, lines)
         if len(names) == len(lines):
             return names
     return {}
@@ -167,8 +172,7 @@ def _parse_indexed_line(line: str) -> re.Match[str] | None:
 def _parse_indexed_lines(lines: list[str]) -> list[str] | None:
     """Return the names in index order, if the lines are numbered consecutively from 0 or 1."""
     for pattern in (*INDEXED_LINE_PATTERNS, SPACE_INDEXED_LINE_PATTERN):
-        matches = filter(None, (re.fullmatch(pattern, line) for line in lines))
-        names = {int(match["index"]): match["name"] for match in matches}
+        names = _match_names(pattern, lines)
         # "1 star", "2 stars" are names, not numbered lines.
         for first in (0,) if pattern == SPACE_INDEXED_LINE_PATTERN else (0, 1):
             if sorted(names) == list(range(first, first + len(lines))):

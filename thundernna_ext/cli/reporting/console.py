@@ -22,9 +22,13 @@ LABEL_SOURCES = {
 }
 
 
-def print_job(job: Job) -> None:
+def print_model(job: Job) -> None:
     print(f"{job.arguments.model} on {job.device}: {len(job.names)} images.")
     print(f"Preprocessing: {job.classifier.describe_preprocessing()}.")
+
+
+def print_job(job: Job) -> None:
+    print_model(job)
     for spec, classifier in job.transfer_classifiers.items():
         print(f"Preprocessing for {spec}: {classifier.describe_preprocessing()}.")
     print(f"Labels come from {LABEL_SOURCES[job.labels.source]}.", flush=True)

@@ -34,7 +34,7 @@ class ThreatModel(ABC):
 
     name: ClassVar[str]  # Its key in `THREAT_MODELS`.
     title: ClassVar[str] = "Custom"  # For reports, as is what a budget measures.
-    budget_description: ClassVar[str] = "the size of the change"
+    budget_description: ClassVar[str] = "the size of the change"  # For the error on a fraction.
     is_discrete: ClassVar[bool] = False  # A budget is a whole number, and limits no value's change.
     is_elementwise: ClassVar[bool] = False  # The budget constrains each element separately.
     is_sparse: ClassVar[bool] = False  # APGD takes top-k steps, and suites restart more often.

@@ -14,7 +14,6 @@ class L1ThreatModel(LpThreatModel):
     """Steepest ascent moves the elements with the largest gradients to their bounds in turn."""
 
     name, title = "l1", "L1"
-    budget_description = "the sum of the absolute changes to all values"
     is_sparse = True
     smoke_test_eps = 0.5
     square_power = 1

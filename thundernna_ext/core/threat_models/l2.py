@@ -9,7 +9,6 @@ from .lp import LpThreatModel
 
 class L2ThreatModel(LpThreatModel):
     name, title = "l2", "L2"
-    budget_description = "the Euclidean length of the change"
     smoke_test_eps = 0.05
     fused_norm = NORMS[name]
     square_power = 2

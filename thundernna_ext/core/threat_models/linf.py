@@ -10,9 +10,6 @@ from .lp import LpThreatModel
 
 class LinfThreatModel(LpThreatModel):
     name, title = "linf", "L∞"
-    budget_description = (
-        "the largest change to any one value, so 1/255 is one level of an 8-bit image"
-    )
     is_elementwise = True
     smoke_test_eps = 0.004
     fused_norm = NORMS[name]

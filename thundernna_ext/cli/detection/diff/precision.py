@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from thundernna_ext.core.boxes import CLASS_COLUMN, CROWD_SCORE, SCORE_COLUMN
+from thundernna_ext.core.boxes import CLASS_COLUMN, SCORE_COLUMN
+from thundernna_ext.evaluation.detection import count_objects
 
 from ..matching import assign_detections
 
@@ -32,10 +33,8 @@ class PairedDetections:
         sources = np.repeat(np.arange(len(parts)), [len(each[0]) for each in parts])
         classes, scores, is_true, is_ignored = map(np.concatenate, zip(*parts, strict=True))
         order = np.lexsort((sources % len(objects), -scores))
-        rows = np.concatenate(objects)
-        counts = np.unique_counts(rows[rows[:, SCORE_COLUMN] != CROWD_SCORE, CLASS_COLUMN])
         self.categories, classes = [], classes[order]
-        for category, count in zip(counts.values, counts.counts.tolist(), strict=True):
+        for category, count in count_objects(objects).items():
             indices = order[classes == category]
             self.categories.append((sources[indices], is_true[indices], is_ignored[indices], count))
 
