@@ -85,6 +85,12 @@ def _create_timm_model(name):
     return timm.create_model(name)
 
 
+def _create_squeezenet():
+    import torchvision
+
+    return torchvision.models.squeezenet1_1()
+
+
 def _create_hugging_face_resnet():
     import transformers
 
@@ -106,7 +112,13 @@ def _describe_trained_network(create, eps, steps):
     return Network(create, MNIST_SHAPE, eps, load)
 
 
+# No engine or threshold may be chosen on these.
+HELD_OUT_NETWORKS = (
+    *("resnext50_32x4d", "efficientnet_b0", "regnety_016", "dla34"),
+    *("inception_v3", "swin_tiny_patch4_window7_224", "mobilevit_s", "poolformer_s12"),
+)
 NETWORKS = {
+    "squeezenet": Network(_create_squeezenet, PHOTO_SHAPE, 1 / 255),
     "resnet18": _describe_timm_network("resnet18.tv_in1k"),
     "resnet50": _describe_timm_network("resnet50.a1_in1k"),
     "convnext_t": _describe_timm_network("convnext_tiny.fb_in1k"),
@@ -132,6 +144,11 @@ NETWORKS = {
 }
 
 
+def get_network(name):
+    """Any name outside NETWORKS is a timm architecture, with random weights."""
+    return NETWORKS.get(name) or _describe_timm_network(name, trained=False)
+
+
 @torch.no_grad()
 def _create_random_model(network, device):
     """Initialise on `device`, with active residual branches and real batch-norm statistics."""
@@ -141,7 +158,7 @@ def _create_random_model(network, device):
         images = torch.rand(4, *network.shape)
     for name, parameter in model.named_parameters():
         if name.endswith(("weight", "gamma")) and parameter.abs().max() < 1e-4:
-            parameter.fill_(0.2)
+            parameter.normal_(*((0, 0.02) if parameter.dim() == 2 else (0.2, 0)))
     norms = [layer for layer in model.modules() if hasattr(layer, "running_mean")]
     for layer in norms:
         layer.momentum = 1.0
@@ -165,7 +182,7 @@ def _load_trained_model(network, device):
 
 def load_workload(name, count, device):
     """Return `count` samples; a shorter data set repeats. A random model labels its own inputs."""
-    network = NETWORKS[name]
+    network = get_network(name)
     model = _load_trained_model(network, device)
     weights = "random" if model is None else "trained"
     if model is None:
@@ -174,7 +191,7 @@ def load_workload(name, count, device):
 
 
 def _load_samples(name, weights, model, count, device):
-    network = NETWORKS[name]
+    network = get_network(name)
     if weights == "random":
         images = torch.rand(count, *network.shape, device=device)
         labels = PeerModel(model, **network.normalization).compute_logits(images).argmax(1)

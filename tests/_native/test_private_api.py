@@ -160,11 +160,3 @@ def test_packed_linear_equals_linear():
     packed = private_api.pack_linear_weight(weight, 2)
     actual = private_api.apply_linear_packed(x, packed, bias, True)
     torch.testing.assert_close(actual, functional.linear(x, weight, bias).relu())
-
-
-def test_softmax_backward_in_place_equals_autograd():
-    logits, grad = torch.randn(3, 21, requires_grad=True), torch.randn(3, 21)
-    probabilities = logits.softmax(-1)
-    (expected,) = torch.autograd.grad(probabilities, logits, grad)
-    private_api.apply_softmax_backward_(grad, probabilities.detach())
-    torch.testing.assert_close(grad, expected)

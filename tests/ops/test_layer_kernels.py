@@ -11,8 +11,8 @@ from thundernna_ext.engines import policy
 from thundernna_ext.engines.fused import FoldedWeights
 from thundernna_ext.engines.fused.convolution import Convolution, Geometry, MaxPool, Patchify
 from thundernna_ext.engines.fused.elementwise import Activate, LayerNorm
-from thundernna_ext.engines.fused.linear import Attention, FeedForward, apply_linear
-from thundernna_ext.ops.activation import Activation
+from thundernna_ext.engines.fused.linear import FeedForward, apply_linear
+from thundernna_ext.ops.activation import SMOOTH_ACTIVATIONS, Activation
 from thundernna_ext.ops.matmul import multiply_matrices
 from thundernna_ext.ops.winograd import pack_winograd_weight
 
@@ -108,14 +108,6 @@ def test_winograd_with_a_weight_larger_than_the_cache():
     assert ("winograd", True) in assert_same_convolution(x, weight, True, True, 0.1).packed_weights
 
 
-@settings(max_examples=30)
-@given(SIZES, st.integers(1, 16), st.sampled_from([3, 5, 7]), st.booleans(), st.booleans())
-def test_depthwise(height, width, size, relu, has_residual):
-    x, weight = create_integers(3, 32, height, width), create_integers(32, 1, size, size)
-    layer = assert_same_convolution(x, weight, relu, has_residual, 0)
-    assert bool(layer.packed_weights) != policy.has_fast_float32_kernels(x)
-
-
 @settings(max_examples=60)
 @given(st.tuples(*[st.sampled_from([0, 1, 5, 13, 32, 70, 900])] * 3), st.integers(0, 15))
 def test_matmul(sizes, flags):
@@ -146,24 +138,14 @@ def test_linear(monkeypatch, predicate):
     )
 
 
-@pytest.mark.parametrize(("token_count", "head_size"), [(1, 4), (19, 24), (50, 64)])
-def test_attention(token_count, head_size):
-    x = torch.randn(2, token_count, 3, 5, head_size, generator=torch.Generator().manual_seed(0))
-    assert_same_layer(
-        lambda t: Attention.apply(*t.permute(2, 0, 3, 1, 4), 0.2),
-        lambda t: functional.scaled_dot_product_attention(*t.permute(2, 0, 3, 1, 4), scale=0.2),
-        x,
-        1e-4,
-        1e-4,
-    )
-
-
 ACTIVATIONS = {
     Activation.IDENTITY: lambda t: t * 1,
     Activation.RELU: torch.relu,
     Activation.SILU: functional.silu,
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: lambda t: functional.gelu(t, approximate="tanh"),
+    Activation.RELU6: functional.relu6,
+    Activation.HARDSWISH: functional.hardswish,
 }
 
 
@@ -185,7 +167,7 @@ def test_activation(device, dtype, activation, has_affine):
     assert Activate.apply(x * torch.nan, affine, activation).isnan().all()
 
 
-@pytest.mark.parametrize("activation", list(Activation)[2:], ids=lambda activation: activation.name)
+@pytest.mark.parametrize("activation", SMOOTH_ACTIVATIONS, ids=lambda activation: activation.name)
 def test_feed_forward(activation):
     torch.manual_seed(0)
     first, second, x = torch.nn.Linear(20, 96), torch.nn.Linear(96, 7), 5 * torch.randn(3, 13, 20)
@@ -219,7 +201,6 @@ def create_operator_arguments():
     packed = pack_winograd_weight(weight, False).zero_()
     return {
         "activate": (x, torch.rand(2, 16), 2, grad, out),
-        "depthwise": (x, torch.rand(16, 1, 3, 3), vector, False, out),
         "layer_norm": (x, vector, vector.clone(), 1e-5, statistics, out),
         "layer_norm_backward": (x, vector, statistics, grad, out),
         "matmul": (x[0, 0], torch.rand(16, 16), vector, 1.0, 1, None, None, torch.rand(4, 16)),

@@ -235,8 +235,3 @@ def pack_linear_weight(weight: Tensor, row_count: int) -> Tensor:
 def apply_linear_packed(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     activation = "relu" if relu else "none"
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "")
-
-
-def apply_softmax_backward_(grad: Tensor, probabilities: Tensor) -> None:
-    """Turns the gradient of a softmax over the last dimension into that of its input."""
-    torch.ops.aten._softmax_backward_data.out(grad, probabilities, -1, grad.dtype, grad_input=grad)

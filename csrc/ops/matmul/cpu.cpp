@@ -116,7 +116,7 @@ void matmul(const Tensor& left, const Tensor& right, const OptionalTensor& bias_
   const float* bias = get_data<float>(bias_tensor, column_count, left, "bias");
   const float* factors = get_data<float>(factor_tensor, result.numel(), left, "factor");
   float* derivatives = get_data<float>(derivative_tensor, result.numel(), left, "derivative");
-  STD_TORCH_CHECK(activation >= 0 && activation < int(Activation::kCount), "unknown activation ",
+  STD_TORCH_CHECK(activation >= 0 && activation <= int(Activation::kGeluTanh), "unknown activation ",
                   activation);
   const bool relu = Activation(activation) == Activation::kRelu;
   const auto apply_activation = std::array<decltype(&activate_tile<Activation::kSilu>), 5>{

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._native import private_api
-from ...ops.depthwise import depthwise
 from ...ops.max_pool import max_pool, max_pool_backward
 from ...ops.patchify import patchify, patchify_backward
 from ...ops.winograd import pack_winograd_weight, winograd
@@ -54,11 +53,8 @@ class Convolution(torch.autograd.Function):
         ctx.uses_winograd = geometry == _SAME_SIZE and policy.should_use_winograd(
             x, layer.weight, layer.pass_count, ("winograd", False) in layer.packed_weights
         )
-        ctx.is_depthwise = _is_plain_depthwise(x, layer.weight, geometry)
         if ctx.uses_winograd:
             out = _convolve_winograd(x, residual, layer, relu, is_backward=False)
-        elif ctx.is_depthwise:
-            out = _apply_epilogue_(_convolve_depthwise(x, layer, is_backward=False), residual, relu)
         else:
             convolve = _convolve_onednn if policy.has_onednn_kernels(x) else _convolve_torch
             out = convolve(x, residual, layer, geometry, relu)
@@ -81,8 +77,6 @@ def _convolve_transposed(ctx: Any, grad: Tensor) -> Tensor:
     layer, (stride, padding, dilation, groups) = ctx.layer, ctx.geometry
     if ctx.uses_winograd:
         return _convolve_winograd(grad, None, layer, False, is_backward=True)
-    if ctx.is_depthwise:
-        return _convolve_depthwise(grad, layer, is_backward=True)
     if not policy.has_onednn_kernels(grad):
         return functional.conv_transpose2d(
             grad, layer.weight, None, stride, padding, ctx.output_padding, groups, dilation
@@ -103,25 +97,6 @@ def _convolve_winograd(
     residual = None if residual is None else _to_nhwc(residual)
     bias = None if is_backward else layer.bias
     winograd(_to_nhwc(x), packed, bias, residual, relu, out.permute(0, 2, 3, 1))
-    return out
-
-
-def _is_plain_depthwise(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    channel_count, size = x.shape[1], weight.shape[3]
-    return (
-        geometry.groups == channel_count
-        and geometry[:3] == ((1, 1), (size // 2, size // 2), (1, 1))
-        and weight.shape == (channel_count, 1, size, size)
-        and size in (3, 5, 7)
-        and channel_count % 16 == 0
-        and policy.has_fast_float32_kernels(x)
-    )
-
-
-def _convolve_depthwise(x: Tensor, layer: FoldedLayer, is_backward: bool) -> Tensor:
-    out = torch.empty_like(x, memory_format=_CHANNELS_LAST)
-    bias = None if is_backward else layer.bias
-    depthwise(_to_nhwc(x), layer.weight, bias, is_backward, out.permute(0, 2, 3, 1))
     return out
 
 

@@ -1,4 +1,4 @@
-"""Linear layers and attention. They save only what the input gradient needs."""
+"""Linear layers. They save only what the input gradient needs."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..._native import private_api
 from ...ops.activation import Activation
-from ...ops.matmul import EPILOGUE_ALIGNMENT, matmul, multiply_matrices
+from ...ops.matmul import EPILOGUE_ALIGNMENT, multiply_matrices
 from .. import policy
 from .weights import FoldedLayer
 
@@ -80,34 +80,3 @@ class FeedForward(torch.autograd.Function):
         first_weight, second_weight = ctx.weights
         grad = multiply_matrices(grad.contiguous(), second_weight, factor=ctx.saved_tensors[0])
         return multiply_matrices(grad, first_weight), None, None, None
-
-
-class Attention(torch.autograd.Function):
-    """softmax(scale * Q K') V for float32 [N, heads, tokens, D] on the CPU. It reads the operands
-    in place, and writes [N, tokens, heads, D] memory, which the model's next reshape expects."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        scores = multiply_matrices(query, key.mT, scale=scale)
-        probabilities = torch.softmax(scores, -1, out=scores)
-        ctx.scale = scale
-        ctx.save_for_backward(query, key, value, probabilities)
-        return _multiply_heads(probabilities, value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        query, key, value, probabilities = ctx.saved_tensors
-        grad_scores = multiply_matrices(grad, value.mT, scale=ctx.scale)
-        private_api.apply_softmax_backward_(grad_scores, probabilities)
-        grad_query, grad_key = (
-            _multiply_heads(grad_scores, key),
-            _multiply_heads(grad_scores.mT, query),
-        )
-        return grad_query, grad_key, _multiply_heads(probabilities.mT, grad), None
-
-
-def _multiply_heads(a: Tensor, b: Tensor) -> Tensor:
-    shape = *a.shape[:3], b.shape[3]
-    out = torch.empty_permuted(shape, (0, 2, 1, 3), dtype=a.dtype, device=a.device)
-    matmul(a, b, None, 1.0, int(Activation.IDENTITY), None, None, out)
-    return out

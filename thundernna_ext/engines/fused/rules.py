@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from ..._native import has_kernels
 from ..._native.private_api import get_version
-from ...ops.activation import CHANNEL_ALIGNMENT, Activation
+from ...ops.activation import CHANNEL_ALIGNMENT, SMOOTH_ACTIVATIONS, Activation
 from .. import policy
 from ..signatures import expand_sizes
 from .aliasing import WriteGuard
 from .convolution import Geometry, MaxPool
 from .elementwise import LayerNorm
 from .lazy import ElementwiseNode, HiddenNode, InputNode, LayerNode, LazyTensor, materialize
-from .linear import Attention, can_fuse_feed_forward
+from .linear import can_fuse_feed_forward
 from .weights import BatchNorm, FoldedWeights
 
 Rule = Callable[..., Tensor | None]
@@ -136,6 +136,7 @@ def _fuse_activation(input: Any, activation: Activation, in_place: bool) -> Tens
     is_plain_linear = node and not node.geometry and not node.relu and not in_place
     if (
         is_plain_linear
+        and activation in SMOOTH_ACTIVATIONS
         and input.dtype == torch.float32
         and can_fuse_feed_forward(node.x, node.weight)
     ):
@@ -162,12 +163,19 @@ def _fuse_activation(input: Any, activation: Activation, in_place: bool) -> Tens
     return input
 
 
-def _fuse_relu(context: RuleContext, input: Tensor, inplace: bool = False) -> Tensor | None:
-    return _fuse_activation(input, Activation.RELU, inplace)
+def _create_activation_rule(activation: Activation) -> Rule:
+    return lambda context, input, inplace=False: _fuse_activation(input, activation, inplace)
 
 
-def _fuse_silu(context: RuleContext, input: Tensor, inplace: bool = False) -> Tensor | None:
-    return _fuse_activation(input, Activation.SILU, inplace)
+def _fuse_hardtanh(
+    context: RuleContext,
+    input: Tensor,
+    min_val: float = -1.0,
+    max_val: float = 1.0,
+    inplace: bool = False,
+) -> Tensor | None:
+    is_relu6 = (min_val, max_val) == (0, 6)
+    return _fuse_activation(input, Activation.RELU6, inplace) if is_relu6 else None
 
 
 def _fuse_gelu(context: RuleContext, input: Tensor, approximate: str = "none") -> Tensor | None:
@@ -264,15 +272,13 @@ def _fuse_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """On an image's few hundred tokens, matrix products beat the CPU's flash attention."""
+    """In bfloat16 on a few hundred tokens, matrix products beat the CPU's flash attention."""
     is_plain = attn_mask is None and not (dropout_p or is_causal or enable_gqa)
-    if not (is_plain and query.is_cpu and key.shape[-2] <= 1024):
+    is_cpu_bfloat16 = query.is_cpu and context.weights.dtype == torch.bfloat16
+    if not (is_plain and is_cpu_bfloat16 and key.shape[-2] <= 1024):
         return None
     query, key, value = (t.to(context.weights.dtype) for t in materialize((query, key, value)))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    has_same_heads = query.dim() == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]
-    if has_same_heads and key.dim() == value.dim() == 4 and policy.has_fast_float32_kernels(query):
-        return Attention.apply(query, key, value, scale)
     return ((query * scale) @ key.mT).softmax(-1) @ value
 
 
@@ -291,6 +297,7 @@ def _fuse_dropout(
     return None if training else input
 
 
+_fuse_relu = _create_activation_rule(Activation.RELU)
 CONVOLUTIONS = {functional.conv1d, functional.conv2d}
 RULES: dict[Any, Rule] = {
     **dict.fromkeys(CONVOLUTIONS, _fuse_convolution),
@@ -298,7 +305,10 @@ RULES: dict[Any, Rule] = {
     functional.batch_norm: _fuse_batch_norm,
     **dict.fromkeys([functional.relu, torch.relu, Tensor.relu], _fuse_relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], lambda context, x: _fuse_relu(context, x, True)),
-    functional.silu: _fuse_silu,
+    functional.silu: _create_activation_rule(Activation.SILU),
+    functional.hardswish: _create_activation_rule(Activation.HARDSWISH),
+    functional.relu6: _create_activation_rule(Activation.RELU6),
+    functional.hardtanh: _fuse_hardtanh,
     functional.gelu: _fuse_gelu,
     functional.layer_norm: _fuse_layer_norm,
     functional.max_pool2d: _fuse_max_pool,
