@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import thundernna_ext
+from bench import checks
 from bench.timing import time_interleaved
 from bench.workloads import load_workload
 from thundernna_ext.engines import policy
@@ -28,17 +29,13 @@ def disable_rules(*functions):
 
 # A patch that removes the kernel, and networks that use it and on which it was not tuned.
 KERNELS = {
-    "matmul": (
-        disable_condition("should_use_matmul_kernel"),
-        ["deit_tiny_patch16_224", "pvt_v2_b0", "resmlp_12_224", "pit_ti_224"],
-    ),
     "winograd": (disable_condition("should_use_winograd"), ["resnet10t", "hrnet_w18_small"]),
     "layer_norm": (disable_rules(functional.layer_norm), ["convnext_atto", "pvt_v2_b0"]),
     "activation": (
-        disable_rules(functional.gelu, functional.silu, functional.hardtanh, functional.hardswish),
-        ["convnext_atto", "tinynet_c", "mobilenetv2_100", "lcnet_100"],
+        disable_rules(functional.gelu, functional.silu),
+        ["convnext_atto", "tinynet_c", "deit_tiny_patch16_224"],
     ),
-    "max_pool": (disable_rules(functional.max_pool2d), ["resnet10t", "legacy_seresnet18"]),
+    "max_pool": (disable_rules(functional.max_pool2d), ["resnet10t", "seresnet18"]),
 }
 CASES = [(kernel, network) for kernel, (_, networks) in KERNELS.items() for network in networks]
 
@@ -47,6 +44,7 @@ CASES = [(kernel, network) for kernel, (_, networks) in KERNELS.items() for netw
 def test_ablation(device, scale_count, seconds, record, kernel, network):
     workload = load_workload(network, scale_count(64 if device == "cuda" else 4), device)
     options = {"eps": workload.eps, "method": "pgd", "steps": STEPS, "engine": "fused", "seed": 0}
+    options |= workload.normalization
 
     def attack(model, patch):
         with patch:
@@ -60,4 +58,7 @@ def test_ablation(device, scale_count, seconds, record, kernel, network):
     }
     results, figures = time_interleaved(functions, device, 14 * seconds)
     record({"kernel": kernel, "network": network, "batch": len(workload.images)}, figures)
-    assert torch.isclose(*results.values()).double().mean() > 0.8
+    clean, *losses = (
+        checks.measure_strength(workload, x)["loss"] for x in (workload.images, *results.values())
+    )
+    assert losses[0] - clean == pytest.approx(losses[1] - clean, rel=0.1)

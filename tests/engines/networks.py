@@ -43,17 +43,8 @@ def create_pre_activation_network():
     )
 
 
-def create_bounded_activation_network():
-    layers = [nn.Conv2d(3, 16, 3, 2)]
-    for activation in nn.ReLU6(True), nn.Hardswish(True), nn.Hardtanh(), nn.ReLU6(), nn.Hardswish():
-        layers += [nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), activation]
-        nn.init.constant_(layers[-2].weight, 1 if type(activation) is nn.Hardtanh else 3)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(400, 10))
-
-
 NETWORKS = {
     "pre_activation": create_pre_activation_network,
-    "bounded_activations": create_bounded_activation_network,
     "shared_layers": SharedLayerNetwork,
     "conv1d": create_conv1d_network,
     "resnet": torchvision.models.resnet18,

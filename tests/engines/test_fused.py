@@ -6,7 +6,6 @@ from torch import nn
 
 from tests import assets
 from tests.engines.networks import NETWORKS, create_network
-from thundernna_ext.engines import policy
 from thundernna_ext.engines.fused import FoldedWeights, fuse
 
 
@@ -81,20 +80,6 @@ def test_refresh_reads_the_live_weights(device, name):
         tensor.fill_(torch.nan)
     weights.refresh_()
     assert_matches_autograd(model, x, function)
-
-
-@pytest.mark.parametrize("reads_hidden", [False, True])
-def test_feed_forward_block_equals_autograd(monkeypatch, reads_hidden):
-    monkeypatch.setattr(policy, "should_use_matmul_kernel", lambda *_: True)
-    block = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 32)).eval()
-
-    def model(x):
-        before = block[0](x)
-        after = block[1:3](before)
-        return block[3](after) + (before * after if reads_hidden else 0)
-
-    function = fuse_model(model, FoldedWeights(get_tensors(block), torch.float32))
-    assert_matches_autograd(model, torch.randn(3, 5, 8), function, grad_error=1e-4)
 
 
 def test_model_kwargs_reach_the_model():

@@ -11,9 +11,8 @@ from thundernna_ext.engines import policy
 from thundernna_ext.engines.fused import FoldedWeights
 from thundernna_ext.engines.fused.convolution import Convolution, Geometry, MaxPool, Patchify
 from thundernna_ext.engines.fused.elementwise import Activate, LayerNorm
-from thundernna_ext.engines.fused.linear import FeedForward, apply_linear
-from thundernna_ext.ops.activation import SMOOTH_ACTIVATIONS, Activation
-from thundernna_ext.ops.matmul import multiply_matrices
+from thundernna_ext.engines.fused.linear import apply_linear
+from thundernna_ext.ops.activation import Activation
 from thundernna_ext.ops.winograd import pack_winograd_weight
 
 SIZES = st.integers(3, 12)
@@ -108,27 +107,9 @@ def test_winograd_with_a_weight_larger_than_the_cache():
     assert ("winograd", True) in assert_same_convolution(x, weight, True, True, 0.1).packed_weights
 
 
-@settings(max_examples=60)
-@given(st.tuples(*[st.sampled_from([0, 1, 5, 13, 32, 70, 900])] * 3), st.integers(0, 15))
-def test_matmul(sizes, flags):
-    row_count, depth, column_count = sizes
-    a = create_integers(depth, row_count).T if flags & 1 else create_integers(row_count, depth)
-    b = (
-        create_integers(column_count, depth).T
-        if flags & 2
-        else create_integers(depth, column_count)
-    )
-    a[: row_count // 2] = 0  # Rows of zeros are skipped.
-    bias = create_integers(column_count) if flags & 4 else None
-    expected = 0.5 * a @ b + (0 if bias is None else bias)
-    actual = multiply_matrices(a, b, bias, scale=0.5, activation=Activation(flags // 8))
-    assert torch.equal(actual, expected.relu() if flags >= 8 else expected)
-
-
-@pytest.mark.parametrize("predicate", [None, "should_pack_linear", "should_use_matmul_kernel"])
-def test_linear(monkeypatch, predicate):
-    if predicate:
-        monkeypatch.setattr(policy, predicate, lambda *_: True)
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_linear(monkeypatch, is_packed):
+    monkeypatch.setattr(policy, "should_pack_linear", lambda *_: is_packed)
     weight, bias, x = create_integers(12, 20), create_integers(12), create_integers(3, 5, 20)
     layer = create_layer(weight, bias)
     assert_same_layer(
@@ -144,8 +125,6 @@ ACTIVATIONS = {
     Activation.SILU: functional.silu,
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: lambda t: functional.gelu(t, approximate="tanh"),
-    Activation.RELU6: functional.relu6,
-    Activation.HARDSWISH: functional.hardswish,
 }
 
 
@@ -165,19 +144,6 @@ def test_activation(device, dtype, activation, has_affine):
         *[TOLERANCES[dtype]] * 2,
     )
     assert Activate.apply(x * torch.nan, affine, activation).isnan().all()
-
-
-@pytest.mark.parametrize("activation", SMOOTH_ACTIVATIONS, ids=lambda activation: activation.name)
-def test_feed_forward(activation):
-    torch.manual_seed(0)
-    first, second, x = torch.nn.Linear(20, 96), torch.nn.Linear(96, 7), 5 * torch.randn(3, 13, 20)
-    layers = [create_layer(module.weight, module.bias) for module in (first, second)]
-
-    def apply_fused(t):
-        return FeedForward.apply(t, layers[0], activation, layers[1])
-
-    assert_same_layer(apply_fused, lambda t: second(ACTIVATIONS[activation](first(t))), x, 0, 1e-5)
-    assert torch.equal(apply_fused(x), apply_fused(x.clone().requires_grad_()))
 
 
 @each_dtype
@@ -203,7 +169,6 @@ def create_operator_arguments():
         "activate": (x, torch.rand(2, 16), 2, grad, out),
         "layer_norm": (x, vector, vector.clone(), 1e-5, statistics, out),
         "layer_norm_backward": (x, vector, statistics, grad, out),
-        "matmul": (x[0, 0], torch.rand(16, 16), vector, 1.0, 1, None, None, torch.rand(4, 16)),
         "max_pool": (x, 3, 2, 1, True),
         "max_pool_backward": (grad, indices, 8, 8, 2, 2, 0),
         "patchify": (image, None, 2, 0, out),

@@ -51,7 +51,7 @@ def test_targets_that_share_a_batch_find_the_same_points(monkeypatch):
         return attack.run(images, labels, eps=eps), len(sizes), max(sizes)
 
     shared, shared_call_count, max_size = run()
-    monkeypatch.setattr(base, "_MAX_REPEATED_ROW_COUNT", 0)
+    monkeypatch.setattr(base, "_MAX_SHARED_ROW_COUNT", 0)
     sequential, call_count, _ = run()
     assert torch.equal(shared.success, is_vulnerable) and shared.audit == sequential.audit
     assert torch.equal(shared.adversarial, sequential.adversarial)

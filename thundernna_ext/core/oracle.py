@@ -1,15 +1,17 @@
 """`LossOracle`: an engine and an objective, as one function from a point to its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .batch import concatenate, select_rows
 from .codec import InputCodec
 from .engine import Engine
 from .objectives import Objective
-from .state import BatchState
+from .objectives.base import Score
+from .state import BatchState, Samples
 
 
 class LossEvaluation(NamedTuple):
@@ -18,8 +20,14 @@ class LossEvaluation(NamedTuple):
     grad: Tensor | None  # Like x, contiguous, and zero outside the mask.
 
 
+class LossVariant(NamedTuple):
+    name: str
+    has_target: bool  # It reads `Samples.target_classes`.
+
+
 class LossOracle:
-    """`validate_output` is called with each output before the labels index it."""
+    """`validate_output` is called with each output before the labels index it. Samples with a
+    `loss_index` are scored by that entry of `variants` instead of `objective`."""
 
     def __init__(
         self,
@@ -28,7 +36,9 @@ class LossOracle:
         codec: InputCodec,
         validate_output: Callable[[Any], None],
         eot_samples: int = 1,
+        variants: Mapping[LossVariant, Objective] | None = None,
     ) -> None:
+        self.variants = variants or {}
         self.engine, self.objective, self.codec = engine, objective, codec
         self.validate_output, self.eot_samples = validate_output, eot_samples
 
@@ -55,9 +65,21 @@ class LossOracle:
         else:
             output = self.engine.compute_output(x, samples.model_kwargs)
         self.validate_output(output)
-        score = self.objective.score(output, samples.labels, samples.target_classes, with_gradient)
+        score = self._score(output, samples, with_gradient)
         grad = compute_vjp(score.grad_output) if with_gradient else None
         return LossEvaluation(score.loss, score.margin, grad)
+
+    def _score(self, output: Any, samples: Samples, with_gradient: bool) -> Score:
+        labels, targets, loss_index = samples.labels, samples.target_classes, samples.loss_index
+        if loss_index is None:
+            return self.objective.score(output, labels, targets, with_gradient)
+        scores = [
+            objective.score(output, labels, targets if variant.has_target else None, with_gradient)
+            for variant, objective in self.variants.items()
+        ]
+        scores = scores if with_gradient else [each._replace(grad_output=None) for each in scores]
+        rows = torch.arange(len(samples), device=loss_index.device)
+        return select_rows(concatenate(scores), rows.add_(loss_index, alpha=len(samples)))
 
     def compute_curvature(
         self, state: BatchState, x: Tensor

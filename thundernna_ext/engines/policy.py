@@ -12,8 +12,7 @@ from .profile import ModelProfile
 # saturate it while bounding memory.
 _CHUNK_ACTIVATION_COUNT = {"cpu": 13_000_000, "cuda": 1_000_000_000}
 _CHUNK_ELEMENT_COUNT = {"cpu": 800_000, "cuda": 40_000_000}
-_CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_HAS_AVX512 = _CPU_CAPABILITY == "AVX512"
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @cache
@@ -76,11 +75,6 @@ def has_onednn_kernels(x: Tensor) -> bool:
     return x.is_cpu and (x.dtype == torch.float32 or is_fast_bfloat16)
 
 
-def has_fast_float32_kernels(x: Tensor) -> bool:
-    """Whether this package's CPU products have fused multiply-add instructions for `x`."""
-    return x.is_cpu and x.dtype == torch.float32 and _CPU_CAPABILITY in ("AVX2", "AVX512")
-
-
 def should_use_winograd(x: Tensor, weight: Tensor, pass_count: float, is_packed: bool) -> bool:
     """For a convolution whose stride, padding, dilation and groups are all 1. Its transformed
     weight is four times the size, and enough pixels must amortize creating and reading it."""
@@ -106,20 +100,9 @@ def should_pack_linear(x: Tensor, weight: Tensor) -> bool:
     return _HAS_AVX512 and x.numel() * weight.shape[0] > 1e8
 
 
-def should_use_matmul_kernel(x: Tensor, weight: Tensor) -> bool:
-    """Each thread packs columns of the weight into its cache on every call. That needs enough rows
-    to amortize it, and columns that fit."""
-    return (
-        has_fast_float32_kernels(x)
-        and x.numel() >= 24 * max(torch.get_num_threads(), 2) * weight.shape[1]
-        and x.numel() * weight.shape[0] > 1e7
-        and max(weight.shape) <= 4096
-    )
-
-
 def should_use_layer_norm_kernel(x: Tensor) -> bool:
     """torch's CUDA kernel leaves most threads idle on a narrow row."""
-    return (x.is_cuda and x.shape[-1] <= 512) or has_fast_float32_kernels(x)
+    return x.is_cuda and x.shape[-1] <= 512
 
 
 def get_low_precisions(device: torch.device, profile: ModelProfile, chunk_size: int) -> set[str]:

@@ -16,8 +16,3 @@ class Activation(IntEnum):
     SILU = 2
     GELU = 3
     GELU_TANH = 4
-    RELU6 = 5
-    HARDSWISH = 6
-
-
-SMOOTH_ACTIVATIONS = Activation.SILU, Activation.GELU, Activation.GELU_TANH

@@ -105,7 +105,8 @@ def create_executor(
     executor.key = (
         *(engines.request.key, oracle.codec.stored_dtype, options.norm, options.normalized, bounds),
         *(type(method), method.steps, method.early_stop, options.random_start),
-        *(objective.loss, objective.targeted, *(value is None for value in vars(samples).values())),
+        *(objective.loss, objective.targeted, *oracle.variants),
+        *(value is None for value in vars(samples).values()),
     )
     return executor
 

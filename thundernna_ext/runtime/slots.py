@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core.batch import concatenate
 from ..core.options import AttackOptions
-from ..core.oracle import LossOracle
+from ..core.oracle import LossOracle, LossVariant
 from ..core.state import BatchState, Samples
 from ..methods import Method
 from .context import AttackContext
@@ -39,6 +39,7 @@ class SlotLoop:
     restart: int
     expects_early_success: bool
     method_type: type[Method]
+    losses: tuple[LossVariant, ...]
 
     def __post_init__(self) -> None:
         options, context, method_type = self.options, self.context, self.method_type
@@ -112,7 +113,13 @@ class SlotLoop:
     def _create_executor(self) -> Executor:
         context, options = self.context, self.options
         engine, validate = context.engines.engine, context.verifier.validate_output
-        oracle = LossOracle(engine, self.objective, context.codec, validate, self.eot_samples)
+        variants = {
+            loss: options.create_objective(self.objective.targeted, loss.name)
+            for loss in self.losses
+        }
+        oracle = LossOracle(
+            engine, self.objective, context.codec, validate, self.eot_samples, variants
+        )
         arguments = self.method, oracle, options, context.get_seed_key(self.restart)
         return create_executor(context.graphs, context.engines, self.samples, *arguments)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..core.batch import find_indices
 from ..core.errors import logger
 from ..core.options import AttackOptions
+from ..core.oracle import LossVariant
 from ..core.state import Samples
 from ..methods import Method, select_method
 from .context import AttackContext
@@ -31,6 +32,7 @@ class Stage:
     expects_early_success: bool = False  # Most samples are likely to be fooled by the first step.
     quorum: float | None = None  # If set, every outcome has a verdict; see `Verifier.verify`.
     method_type: type[Method] | None = None  # Replaces the one that `options` names.
+    losses: tuple[LossVariant, ...] = ()  # Those that `samples.loss_index` selects.
 
     def run(self) -> Outcome:
         context, options = self.context, self.options
@@ -39,7 +41,7 @@ class Stage:
             context = context.full_precision
         engines = context.engines
         is_fast = engines.engine is not engines.reference
-        arguments = self.restart, self.expects_early_success, method_type
+        arguments = self.restart, self.expects_early_success, method_type, self.losses
         loop = SlotLoop(context, options, self.samples, *arguments)
         outcome = loop.run()
         is_low_precision = engines.is_low_precision and not loop.objective.ranks_by_loss

@@ -9,7 +9,7 @@
 
 namespace thundernna {
 
-enum class Activation { kIdentity, kRelu, kSilu, kGelu, kGeluTanh, kRelu6, kHardswish, kCount };
+enum class Activation { kIdentity, kRelu, kSilu, kGelu, kGeluTanh, kCount };
 
 #ifdef __CUDACC__
 KERNEL_INLINE float multiply_add(float a, float b, float c) {
@@ -48,13 +48,6 @@ KERNEL_INLINE V activate(V z, V grad) {
     return kIsBackward ? grad : z;
   } else if constexpr (kKind == Activation::kRelu) {
     return z <= 0 ? V{} : kIsBackward ? grad : z;
-  } else if constexpr (kKind == Activation::kRelu6) {
-    const V above = kIsBackward ? V{} : L::fill(6);
-    return z <= 0 ? V{} : z >= 6 ? above : kIsBackward ? grad : z;
-  } else if constexpr (kKind == Activation::kHardswish) {
-    const V factor = multiply_add(z, L::fill(kIsBackward ? 1.0f / 3 : 1.0f / 6), L::fill(0.5f));
-    const V input = kIsBackward ? grad : z;
-    return z <= -3 ? V{} : z >= 3 ? input : input * factor;
   } else if constexpr (kKind == Activation::kGelu) {
     // The normal distribution's tail by Abramowitz and Stegun's 26.2.17: error under 7.5e-8.
     const V density = compute_exp(z * z * -0.5f) * 0.398942280f;

@@ -13,7 +13,7 @@ from ...core.errors import UnsupportedError
 from ...ops.activation import Activation
 from .convolution import Convolution, Geometry, Patchify
 from .elementwise import Activate
-from .linear import FeedForward, apply_linear
+from .linear import apply_linear
 from .weights import BatchNorm, FoldedWeights
 
 
@@ -104,27 +104,6 @@ class ElementwiseNode:
         return Activate.apply(self.x, self.affine, self.activation)
 
 
-@dataclass(slots=True)
-class HiddenNode:
-    """SiLU or GELU of a linear layer, which a second linear layer may read."""
-
-    linear: LayerNode
-    activation: Activation
-
-    @property
-    def x(self) -> Tensor:
-        return self.linear.x
-
-    def compute(self) -> Tensor:
-        return Activate.apply(self.linear.compute(), None, self.activation)
-
-    def compute_feed_forward(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        node, weights = self.linear, self.linear.weights
-        first = weights.get_layer(node.weight, node.bias, node.batch_norm, 0)
-        second = weights.get_layer(weight, bias, None, 0)
-        return FeedForward.apply(node.get_input(), first, self.activation, second)
-
-
 def _check_version(inputs: tuple[Tensor, ...], version: int) -> None:
     if sum(map(private_api.get_version, inputs)) != version:
         raise UnsupportedError(
@@ -135,7 +114,7 @@ def _check_version(inputs: tuple[Tensor, ...], version: int) -> None:
 class LazyTensor(Tensor):
     """A placeholder for a node's result. The first function that cannot be fused computes it."""
 
-    node: InputNode | LayerNode | ElementwiseNode | HiddenNode
+    node: InputNode | LayerNode | ElementwiseNode
     value: Tensor | None
 
     @staticmethod

@@ -14,14 +14,13 @@ from torch.nn import functional
 
 from ..._native import has_kernels
 from ..._native.private_api import get_version
-from ...ops.activation import CHANNEL_ALIGNMENT, SMOOTH_ACTIVATIONS, Activation
+from ...ops.activation import CHANNEL_ALIGNMENT, Activation
 from .. import policy
 from ..signatures import expand_sizes
 from .aliasing import WriteGuard
 from .convolution import Geometry, MaxPool
 from .elementwise import LayerNorm
-from .lazy import ElementwiseNode, HiddenNode, InputNode, LayerNode, LazyTensor, materialize
-from .linear import can_fuse_feed_forward
+from .lazy import ElementwiseNode, InputNode, LayerNode, LazyTensor, materialize
 from .weights import BatchNorm, FoldedWeights
 
 Rule = Callable[..., Tensor | None]
@@ -86,8 +85,6 @@ def _fuse_linear(
     weights = context.weights
     if weight.dim() != 2 or input.dim() < 2 or not weights.owns(weight, bias):
         return None
-    if hidden := _get_node(input, HiddenNode):
-        return hidden.compute_feed_forward(weight, bias)
     x = materialize(input)
     node = LayerNode(weights, x, weight, bias, None, get_version(x))
     return LazyTensor(node, (*x.shape[:-1], weight.shape[0]), weights.dtype)
@@ -133,14 +130,6 @@ def _fuse_activation(input: Any, activation: Activation, in_place: bool) -> Tens
         return None
     if input.dtype not in _KERNEL_DTYPES or not has_kernels(input):
         return None
-    is_plain_linear = node and not node.geometry and not node.relu and not in_place
-    if (
-        is_plain_linear
-        and activation in SMOOTH_ACTIVATIONS
-        and input.dtype == torch.float32
-        and can_fuse_feed_forward(node.x, node.weight)
-    ):
-        return LazyTensor(HiddenNode(node, activation), input.shape, input.dtype)
     affine = None
     if (
         node
@@ -163,19 +152,12 @@ def _fuse_activation(input: Any, activation: Activation, in_place: bool) -> Tens
     return input
 
 
-def _create_activation_rule(activation: Activation) -> Rule:
-    return lambda context, input, inplace=False: _fuse_activation(input, activation, inplace)
+def _fuse_relu(context: RuleContext, input: Tensor, inplace: bool = False) -> Tensor | None:
+    return _fuse_activation(input, Activation.RELU, inplace)
 
 
-def _fuse_hardtanh(
-    context: RuleContext,
-    input: Tensor,
-    min_val: float = -1.0,
-    max_val: float = 1.0,
-    inplace: bool = False,
-) -> Tensor | None:
-    is_relu6 = (min_val, max_val) == (0, 6)
-    return _fuse_activation(input, Activation.RELU6, inplace) if is_relu6 else None
+def _fuse_silu(context: RuleContext, input: Tensor, inplace: bool = False) -> Tensor | None:
+    return _fuse_activation(input, Activation.SILU, inplace)
 
 
 def _fuse_gelu(context: RuleContext, input: Tensor, approximate: str = "none") -> Tensor | None:
@@ -297,7 +279,6 @@ def _fuse_dropout(
     return None if training else input
 
 
-_fuse_relu = _create_activation_rule(Activation.RELU)
 CONVOLUTIONS = {functional.conv1d, functional.conv2d}
 RULES: dict[Any, Rule] = {
     **dict.fromkeys(CONVOLUTIONS, _fuse_convolution),
@@ -305,10 +286,7 @@ RULES: dict[Any, Rule] = {
     functional.batch_norm: _fuse_batch_norm,
     **dict.fromkeys([functional.relu, torch.relu, Tensor.relu], _fuse_relu),
     **dict.fromkeys([torch.relu_, Tensor.relu_], lambda context, x: _fuse_relu(context, x, True)),
-    functional.silu: _create_activation_rule(Activation.SILU),
-    functional.hardswish: _create_activation_rule(Activation.HARDSWISH),
-    functional.relu6: _create_activation_rule(Activation.RELU6),
-    functional.hardtanh: _fuse_hardtanh,
+    functional.silu: _fuse_silu,
     functional.gelu: _fuse_gelu,
     functional.layer_norm: _fuse_layer_norm,
     functional.max_pool2d: _fuse_max_pool,

@@ -1,5 +1,6 @@
 """AutoAttack (Croce and Hein, 2020) at its published budget."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from ...core.objectives.classification import rank_other_classes
 from ...core.options import AttackOptions
 from ...methods import METHODS
 from . import autoattack_notes as notes
-from .base import Suite, SuiteState
+from .base import Run, Suite, SuiteState
 
 _STEPS, _QUERY_COUNT = 100, 5000
 _APGD: dict[str, Any] = {"method": "apgd", "steps": _STEPS, "random_start": True}
@@ -39,7 +40,7 @@ class AutoAttack(Suite):
         context.notes.update(dict.fromkeys(notes.describe_model(context.spec, state.clean_output)))
         if state.verifier.is_randomized:
             state.attack("apgd-ce", loss="ce", **_APGD)
-            _run_dlr(state, "apgd-dlr")
+            _run_dlr(state, "apgd-dlr", [None])
             return
         has_gradient = context.spec.is_differentiable is not False
         if has_gradient:
@@ -56,19 +57,20 @@ def _run_gradient_stages(state: SuiteState) -> None:
     context = state.context
     is_sparse = context.codec.threat_model.is_sparse
     ranking = rank_other_classes(state.clean_output, state.samples.labels, notes.TARGET_COUNT)
-    targets = ranking.T.contiguous()
+    targets = list(ranking.T)
     for restart in range(_SPARSE_RESTART_COUNT if is_sparse else 1):
         state.attack("apgd-ce", loss="ce", expects_early_success=restart == 0, **_APGD)
-    for target in targets[: _SPARSE_TARGET_COUNT if is_sparse else None]:
-        _run_dlr(state, "apgd-t", target)
+    _run_dlr(state, "apgd-t", targets[: _SPARSE_TARGET_COUNT if is_sparse else None])
     if context.options.is_adversarial is not None:
         context.notes[notes.CRITERION] = None
-    for target in targets:
-        state.attack("fab-t", target_classes=target, method="fab", steps=_STEPS, random_start=False)
+    runs = [Run("ce", None, target) for target in targets]
+    state.attack_all("fab-t", runs, method="fab", steps=_STEPS, random_start=False)
 
 
-def _run_dlr(state: SuiteState, name: str, target_classes: Tensor | None = None) -> None:
+def _run_dlr(state: SuiteState, name: str, targets: Sequence[Tensor | None]) -> None:
     """A sample whose first gradient is zero stays at its start, so it ends without a signal."""
-    _, outcome = state.attack(name, target_classes=target_classes, loss="dlr", **_APGD)
-    if outcome is not None and not (outcome.has_signal | outcome.success).all():
+    results = state.attack_all(name, [Run("dlr", None, target) for target in targets], **_APGD)
+    if not all(
+        (outcome.has_signal | outcome.success).all() for _, outcome in filter(None, results)
+    ):
         state.context.notes[notes.ZERO_GRADIENT] = None

@@ -1,14 +1,19 @@
 """What the suites share: their options, and the best point of each sample across stages."""
 
 from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...core.batch import concatenate
 from ...core.objectives.classification import get_classes
 from ...core.options import AttackOptions
+from ...core.oracle import LossVariant
 from ...core.state import Samples
 from ...methods import METHODS
 from ..context import AttackContext
@@ -19,8 +24,22 @@ from ..strategy import Strategy
 # On a randomized model the search ends only once this fraction of the passes is fooled, so that a
 # success holds on other draws, and under a plurality vote too.
 _SEARCH_QUORUM = 0.8
-# More rows barely raise the throughput, and add passes for targets that a success would skip.
-_MAX_REPEATED_ROW_COUNT = 256
+# More rows barely raise the throughput, and add passes for runs that a success would skip.
+_MAX_SHARED_ROW_COUNT = 256
+_STAGE_SETTINGS = "expects_early_success", "method_type"
+
+type RunResult = tuple[Tensor, Outcome] | None  # The rows that ran and their outcome, if any did.
+
+
+class Run(NamedTuple):
+    """One attack on each survivor that meets `condition`."""
+
+    loss: str
+    condition: Tensor | None = None
+    target_classes: Tensor | None = None
+
+    def get_loss_variant(self) -> LossVariant:
+        return LossVariant(self.loss, self.target_classes is not None)
 
 
 class SuiteState:
@@ -53,85 +72,78 @@ class SuiteState:
         return self.context.select_affordable(is_selected, self.samples, pass_count)
 
     def attack(
+        self, name: str, condition: Tensor | None = None, *, loss: str, **settings: Any
+    ) -> RunResult:
+        """`attack_all` for one run without a target."""
+        return self.attack_all(name, [Run(loss, condition)], **settings)[0]
+
+    def attack_all(
         self,
         name: str,
-        condition: Tensor | None = None,
+        runs: Sequence[Run],
         *,
-        target_classes: Tensor | None = None,
+        steering: AttackContext | None = None,
         start: Tensor | None = None,
         step_size: Tensor | None = None,
-        steering: AttackContext | None = None,
-        expects_early_success: bool = False,
         **changes: Any,
-    ) -> tuple[Tensor, Outcome | None]:
-        """Runs one stage, with these `changes` to the options, on the survivors that meet
-        `condition`. Returns their indices and the stage's outcome, if there are any."""
-        context = self.context
-        self.stage_count += 1  # Also when it is skipped, so that no sample affects another's seed.
-        is_selected = self._select_survivors(condition, 0)
-        index = context.find_rows(is_selected)
-        if not len(index):
-            return index, None
-        if not METHODS[changes["method"]].supports_norm(context.options.threat_model_type):
-            note = f"The stage {name!r} was left out: it does not support this norm."
-            context.notes[note] = None
-            return index[:0], None
-        samples = replace(
-            self.samples, target_classes=target_classes, start=start, step_size=step_size
-        ).select(index)
-        steering = steering or context
-        result = self._run_stage(steering, samples, changes, expects_early_success)
-        self._merge_(name, index, result, steering, is_selected[index])
-        return index, result
+    ) -> list[RunResult]:
+        """The results of `runs` in turn, with these `changes` to the options. Consecutive runs
+        share one batch as long as their rows fit, so none may depend on another's progress."""
+        steering, results = steering or self.context, list[RunResult]()
+        samples = replace(self.samples, start=start, step_size=step_size)
+        if steering.has_own_scores:  # Its margin does not show whether a run has failed.
+            samples.clean_verdict = None
+        threat_model_type = self.context.options.threat_model_type
+        can_share = steering.engines.is_splittable and self.verifier.queries is None
+        while pending := runs[len(results) :][: None if can_share else 1]:
+            is_selected = torch.stack([self._select_survivors(run.condition, 0) for run in pending])
+            row_counts = is_selected.sum(1).tolist()
+            capacity = min(steering.engines.chunk_size, _MAX_SHARED_ROW_COUNT)
+            count = max(bisect_right(list(accumulate(row_counts)), capacity), 1)
+            group = {k: pending[k] for k in range(count) if row_counts[k]}
+            if group and not METHODS[changes["method"]].supports_norm(threat_model_type):
+                note = f"The stage {name!r} was left out: it does not support this norm."
+                self.context.notes[note], group = None, {}
+            indices = {k: self.context.find_rows(is_selected[k]) for k in group}
+            parts = self._run_together(steering, samples, group, indices, changes) if group else {}
+            for k, part in parts.items():
+                can_update = (is_selected[k] & ~self.outcome.success)[indices[k]]
+                self._merge_(name, indices[k], part, steering, can_update)
+            results += [(indices[k], parts[k]) if k in parts else None for k in range(count)]
+            self.stage_count += count  # Also for skipped runs, so no sample affects another's seed.
+        return results
 
-    def attack_each_target(
-        self,
-        name: str,
-        condition: Tensor,
-        targets: Tensor,
-        steering: AttackContext,
-        **changes: Any,
-    ) -> None:
-        """`attack` toward each column of `targets` in turn, with the same results. Where few
-        samples survive, several of their targets share one batch."""
-        context, rank = self.context, 0
-        can_repeat = steering.engines.is_splittable and self.verifier.queries is None
-        while rank < targets.shape[1]:
-            index = self.find_survivors(condition)
-            row_count = min(steering.engines.chunk_size, _MAX_REPEATED_ROW_COUNT) * can_repeat
-            group = targets[:, rank : rank + max(row_count // max(len(index), 1), 1)]
-            copy_count, rank = group.shape[1], rank + group.shape[1]
-            if copy_count == 1 or not len(index):
-                for target in group.T:
-                    self.attack(
-                        name, condition, target_classes=target, steering=steering, **changes
-                    )
-                continue
-            keys = [context.get_seed_key(self.stage_count + 1 + k) for k in range(copy_count)]
-            self.stage_count += copy_count
-            samples = self.samples.select(index.repeat(copy_count))
-            samples.target_classes = group[index].T.flatten()
-            samples.seed_key = index.new_tensor(keys).repeat_interleave(len(index))
-            result = self._run_stage(steering, samples, changes)
-            for start in range(0, len(samples), len(index)):
-                part = result.select(slice(start, start + len(index)))
-                self._merge_(name, index, part, steering, ~self.outcome.success[index])
-
-    def _run_stage(
+    def _run_together(
         self,
         steering: AttackContext,
         samples: Samples,
+        runs: dict[int, Run],
+        indices: dict[int, Tensor],
         changes: dict[str, Any],
-        expects_early_success: bool = False,
-    ) -> Outcome:
-        if steering.has_own_scores:  # Its margin does not show whether a run has failed.
-            samples.clean_verdict = None
+    ) -> dict[int, Outcome]:
+        """One stage with a row for each run and sample. Keys are offsets to `stage_count`."""
+        losses = tuple(dict.fromkeys(run.get_loss_variant() for run in runs.values()))
+        parts = []
+        for offset, run in runs.items():
+            part = replace(samples, target_classes=run.target_classes).select(indices[offset])
+            zeros = torch.zeros_like(indices[offset])
+            part.seed_key = zeros + self.context.get_seed_key(self.stage_count + 1 + offset)
+            if len(losses) > 1:
+                part.loss_index = zeros + losses.index(run.get_loss_variant())
+            if run.target_classes is None and any(loss.has_target for loss in losses):
+                part.target_classes = zeros
+            parts.append(part)
+        changes = changes | {"loss": losses[0].name}
+        settings = {key: changes.pop(key) for key in _STAGE_SETTINGS if key in changes}
         # On a randomized model any unlucky draw would end the search.
-        early_stop = not self.verifier.is_randomized
-        method_type = (changes := dict(changes)).pop("method_type", None)
-        options = replace(self.context.options, early_stop=early_stop, **changes)
-        arguments = self.stage_count, expects_early_success, _SEARCH_QUORUM, method_type
-        return Stage(steering, options, samples, *arguments).run()
+        options = replace(
+            self.context.options, early_stop=not self.verifier.is_randomized, **changes
+        )
+        outcome = Stage(
+            steering, options, concatenate(parts), quorum=_SEARCH_QUORUM, losses=losses, **settings
+        ).run()
+        ranges = pairwise(accumulate(map(len, parts), initial=0))
+        return {k: outcome.select(slice(*rows)) for k, rows in zip(runs, ranges, strict=True)}
 
     def _merge_(
         self, name: str, index: Tensor, result: Outcome, steering: AttackContext, can_update: Tensor

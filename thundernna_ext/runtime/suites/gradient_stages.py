@@ -4,7 +4,8 @@ Progress is a ratio: the margin that remains over the margin that has been gaine
 ratio is far above zero after short attacks is rarely broken by a long one.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..._native.private_api import pytree
 from ...core.objectives.classification import ClassificationObjective
 from ...methods.sparse_ascent import ValueBisection
 from ..targets import rank_by_distance
-from .base import SuiteState
+from .base import Run, SuiteState
 from .steering import Steering
 
 SCREEN_STEPS, _SCREEN_TARGET_COUNT = 10, 3
@@ -34,6 +35,14 @@ ONE_STEP_NAME = "one step"
 def compute_ratio(best: Tensor, initial: Tensor) -> Tensor:
     """The remaining margin over the margin gained; infinite without a gain."""
     return (-best / (best - initial).clamp_min(0)).nan_to_num(torch.inf, torch.inf)
+
+
+class Attempt(NamedTuple):
+    """One run on the survivors that meet `condition`."""
+
+    condition: Tensor | None = None
+    rank: Tensor | int | None = None  # Of each sample's target; None attacks without one.
+    loss: str | None = None  # By default, the suite's loss with or without a target.
 
 
 class GradientStages:
@@ -78,33 +87,35 @@ class GradientStages:
     def run_screen(self) -> None:
         """From the clean input toward the most probable classes, then from random starts with
         large steps on other losses."""
-        for rank in range(min(self.initial_gaps.shape[1], _SCREEN_TARGET_COUNT)):
-            self.attack(
-                "screen", None, rank, "cosine_pgd", SCREEN_STEPS, expects_early_success=rank == 0
-            )
-        self.attack("screen", None, None, "apgd", SCREEN_STEPS)
+        first, *others = (Attempt(rank=rank) for rank in self.list_ranks(0, _SCREEN_TARGET_COUNT))
+        self.attack("screen", "cosine_pgd", SCREEN_STEPS, [first], expects_early_success=True)
+        self.attack("screen", "cosine_pgd", SCREEN_STEPS, others)
+        attempts = [Attempt()]
         if self.targets is not None:
             closest = self._get_target_ratios().argmin(1)
-            self.attack("screen", None, closest, "apgd", SCREEN_STEPS, self.losses.alternative)
+            attempts.append(Attempt(None, closest, self.losses.alternative))
+        self.attack("screen", "apgd", SCREEN_STEPS, attempts)
 
     def run_probes(self) -> None:
         """Two steps toward each less probable class, and the screen's ten where they get far."""
         self.rank_remaining_targets()
-        is_close = self.get_ratio() < _SHORT_RATIO
-        for rank in range(_SCREEN_TARGET_COUNT, self.initial_gaps.shape[1]):
-            condition = None if rank < PROBE_TARGET_COUNT else is_close
-            self.attack("screen", condition, rank, "cosine_pgd", _PROBE_STEPS)
-            is_promising = self._get_target_ratios()[:, rank] < _PROBE_RATIO
-            self.attack("screen", is_promising, rank, "cosine_pgd", SCREEN_STEPS)
+        is_close, ranks = self.get_ratio() < _SHORT_RATIO, self.list_ranks(_SCREEN_TARGET_COUNT)
+        probes = [Attempt(None if rank < PROBE_TARGET_COUNT else is_close, rank) for rank in ranks]
+        self.attack("screen", "cosine_pgd", _PROBE_STEPS, probes)
+        is_promising = self._get_target_ratios() < _PROBE_RATIO
+        attempts = [Attempt(is_promising[:, rank], rank) for rank in ranks]
+        self.attack("screen", "cosine_pgd", SCREEN_STEPS, attempts)
 
     def run_unpromising_targets(self, condition: Tensor) -> None:
         """The screen's ten steps where two did not get far, as they may not on a rough gradient."""
         condition = condition & (self.get_ratio() < _PROBE_RATIO)
-        for rank in range(
-            _SCREEN_TARGET_COUNT, min(self.initial_gaps.shape[1], PROBE_TARGET_COUNT)
-        ):
-            is_skipped = self._get_target_ratios()[:, rank] >= _PROBE_RATIO
-            self.attack("screen", condition & is_skipped, rank, "cosine_pgd", SCREEN_STEPS)
+        is_skipped = condition[:, None] & (self._get_target_ratios() >= _PROBE_RATIO)
+        ranks = self.list_ranks(_SCREEN_TARGET_COUNT, PROBE_TARGET_COUNT)
+        attempts = [Attempt(is_skipped[:, rank], rank) for rank in ranks]
+        self.attack("screen", "cosine_pgd", SCREEN_STEPS, attempts)
+
+    def list_ranks(self, start: int, stop: int | None = None) -> range:
+        return range(self.initial_gaps.shape[1])[start:stop]
 
     def rank_remaining_targets(self) -> None:
         """Replaces the less probable targets by the classes that are estimated to be nearest."""
@@ -134,85 +145,76 @@ class GradientStages:
         factors = torch.full_like(self.best_margin, factor)
         factors = factors if condition is None else factors.where(condition, torch.nan)
         for _ in range(repeat_count):
-            self._attack_best_targets(
-                factors * _SHORT_RATIO, min(steps, SHORT_STEPS), _SHORT_TARGET_COUNT
-            )
-            self.attack("apgd", self.get_ratio() < factors * _LONG_RATIO, None, "apgd", steps)
-            self._attack_best_targets(factors * _LONG_RATIO, steps, 2)
-            for loss in self.losses.restarts:
-                is_near = self.get_ratio() < factors * _RESTART_RATIO
-                self.attack("restart", is_near, None, "apgd", steps, loss)
+            attempts = self._select_best_targets(factors * _SHORT_RATIO, _SHORT_TARGET_COUNT)
+            self.attack("apgd", "apgd", min(steps, SHORT_STEPS), attempts)
+            untargeted = Attempt(self.get_ratio() < factors * _LONG_RATIO)
+            attempts = self._select_best_targets(factors * _LONG_RATIO, 2)
+            self.attack("apgd", "apgd", steps, [untargeted, *attempts])
+            is_near = self.get_ratio() < factors * _RESTART_RATIO
+            attempts = [Attempt(is_near, None, loss) for loss in self.losses.restarts]
+            self.attack("restart", "apgd", steps, attempts)
         self.run_polish("restart", self.get_ratio() < factors * _LONG_RATIO, self.points)
 
     def run_one_step(self) -> None:
         """It finds nothing more unless iterating on the gradient misleads."""
-        self.attack(ONE_STEP_NAME, None, None, "fgsm", 1)
+        self.attack(ONE_STEP_NAME, "fgsm", 1)
 
     def run_value_bisection(self) -> None:
         """Under L0, where every other stage favors the bounds."""
-        self.attack("screen", None, None, "pgd", SCREEN_STEPS, method_type=ValueBisection)
+        self.attack("screen", "pgd", SCREEN_STEPS, method_type=ValueBisection)
 
     def run_noise_tolerant(self) -> None:
         """Many small steps on every survivor, since noise blurs both gradients and ratios."""
         step_size = self.state.samples.eps * _POLISH_STEP_SIZE
         steps = min(self.options.steps or _NOISY_STEPS, _NOISY_STEPS)
-        self.attack("eot", None, None, "cosine_pgd", steps, step_size=step_size)
+        self.attack("eot", "cosine_pgd", steps, step_size=step_size)
 
     def run_polish(self, name: str, condition: Tensor, start: Tensor) -> None:
         """Small steps from a good point. After a black-box run they break more samples than ten
         times as many further queries do, since that point lies where the gradient is of use."""
-        settings = "cosine_pgd", _POLISH_STEPS, self.losses.search
+        attempts = [Attempt(condition, None, self.losses.search)]
         step_size = self.state.samples.eps * _POLISH_STEP_SIZE
-        self.attack(name, condition, None, *settings, start=start, step_size=step_size)
+        self.attack(name, "cosine_pgd", _POLISH_STEPS, attempts, start=start, step_size=step_size)
 
     def attack(
         self,
         name: str,
-        condition: Tensor | None,
-        rank: Tensor | int | None,
         method: str,
         steps: int,
-        loss: str | None = None,
-        **more: Any,
+        attempts: Sequence[Attempt] = (Attempt(),),
+        **settings: Any,
     ) -> None:
-        """`rank` selects each sample's target; None attacks with `loss` and no target."""
-        targets, steering = None, self.steering
+        """Runs `attempts`, which may share a batch, and records their progress."""
+        steering, runs = self.steering, list(map(self._create_run, attempts))
         steps *= self.options.threat_model_type.step_multiple if steps > 1 else 1
-        if rank is not None:
-            rank = torch.as_tensor(rank, device=self.best_gaps.device).expand(len(self.best_gaps))
-            if self.targets is not None:
-                targets = self.targets.gather(1, rank[:, None])[:, 0]
-                loss = loss or self.losses.targeted
-        condition = steering.condition if condition is None else condition & steering.condition
-        index, result = self.state.attack(
-            steering.prefix + name, condition, target_classes=targets, steering=steering.context,
-            method=method, steps=steps, loss=loss or self.losses.ascent,
-            random_start=method == "apgd", **more,
+        results = self.state.attack_all(
+            steering.prefix + name, runs, steering=steering.context,
+            method=method, steps=steps, random_start=method == "apgd", **settings,
         )  # fmt: skip
-        if result is None:
-            return
-        if steering.context.has_own_scores:
-            is_better = result.best_margin > self.best_margin[index]
-            self.points[index[is_better]] = result.adversarial[is_better]
-        self.best_margin[index] = self.best_margin[index].fmax(result.best_margin)
-        if rank is not None and (self.targets is None or loss == self.losses.targeted):
-            gaps = result.best_margin if self.targets is None else result.best_loss
-            self.best_gaps[index, rank[index]] = self.best_gaps[index, rank[index]].fmax(gaps)
+        for (_, rank, _), run, result in zip(attempts, runs, results, strict=True):
+            if result is None:
+                continue
+            index, outcome = result
+            if steering.context.has_own_scores:
+                is_better = outcome.best_margin > self.best_margin[index]
+                self.points[index[is_better]] = outcome.adversarial[is_better]
+            self.best_margin[index] = self.best_margin[index].fmax(outcome.best_margin)
+            if rank is not None and (self.targets is None or run.loss == self.losses.targeted):
+                gaps = outcome.best_margin if self.targets is None else outcome.best_loss
+                cells = index, rank if isinstance(rank, int) else rank[index]
+                self.best_gaps[cells] = self.best_gaps[cells].fmax(gaps)
 
-    def attack_each_target(self, name: str, count: int, method: str, steps: int, loss: str) -> None:
-        """`attack` toward each of the first `count` targets, without recording their progress."""
-        steering = self.steering
-        assert self.targets is not None
-        steps *= self.options.threat_model_type.step_multiple
-        self.state.attack_each_target(
-            steering.prefix + name, steering.condition, self.targets[:, :count], steering.context,
-            method=method, steps=steps, loss=loss, random_start=method == "apgd",
-        )  # fmt: skip
+    def _create_run(self, attempt: Attempt) -> Run:
+        (condition, rank, loss), targets = attempt, self.targets
+        condition = self.steering.condition & (True if condition is None else condition)
+        if rank is None or targets is None:
+            return Run(loss or self.losses.ascent, condition)
+        column = targets[:, rank] if isinstance(rank, int) else targets.gather(1, rank[:, None])
+        return Run(loss or self.losses.targeted, condition, column.flatten())
 
     def _get_target_ratios(self) -> Tensor:
         return compute_ratio(self.best_gaps, self.initial_gaps)
 
-    def _attack_best_targets(self, threshold: Tensor, steps: int, count: int) -> None:
+    def _select_best_targets(self, threshold: Tensor, count: int) -> list[Attempt]:
         ratios, ranks = self._get_target_ratios().sort(dim=1, stable=True)
-        for column in range(min(count, ranks.shape[1])):
-            self.attack("apgd", ratios[:, column] < threshold, ranks[:, column], "apgd", steps)
+        return [Attempt(ratios[:, k] < threshold, ranks[:, k]) for k in self.list_ranks(0, count)]

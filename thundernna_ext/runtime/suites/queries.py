@@ -31,12 +31,13 @@ def run_square(
     margin, points = state.outcome.initial_margin.clone(), state.samples.images
     has_signal = torch.zeros_like(state.outcome.has_signal)
     loss = state.verifier.objective.get_suite_losses().search
-    index, result = state.attack(
+    run = state.attack(
         f"{prefix}square", condition, start=state.outcome.adversarial if is_warm else None,
         method="square", steps=query_count, loss=loss, random_start=True,
     )  # fmt: skip
-    if result is None:
+    if run is None:
         return SquareRun(margin, points, has_signal)
+    index, result = run
     margin[index], has_signal[index] = margin[index].fmax(result.best_margin), result.has_signal
     return SquareRun(margin, points.index_copy(0, index, result.adversarial), has_signal)
 
@@ -51,4 +52,5 @@ def run_decision(
     changes: dict[str, Any] = {"method": "decision", "steps": query_count, "random_start": False}
     if state.context.spec.is_label_only and state.context.surrogate is None:
         METHODS["decision"].validate_options(replace(state.context.options, **changes))
-    state.attack(f"{prefix}decision", condition, **changes)
+    loss = state.context.options.objective_type.default_loss
+    state.attack(f"{prefix}decision", condition, loss=loss, **changes)

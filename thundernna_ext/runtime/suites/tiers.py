@@ -14,6 +14,7 @@ from .gradient_stages import (
     PROBABLE_TARGET_COUNT,
     PROBE_TARGET_COUNT,
     SCREEN_STEPS,
+    Attempt,
     GradientStages,
 )
 from .queries import run_decision, run_square
@@ -47,13 +48,14 @@ class Tier(Suite):
 def _run_apgd(state: SuiteState, steps: int) -> None:
     for steering in iterate_steerings(state):
         stages = GradientStages(state, steering)
-        stages.attack("audit apgd", None, None, "apgd", steps)
+        losses, attempts = stages.losses, [Attempt()]
         if stages.targets is None or (state.verifier.is_randomized and steps > SCREEN_STEPS):
-            stages.attack("audit apgd", None, None, "apgd", steps, stages.losses.restarts[-1])
-            continue
-        loss = stages.losses.alternative
-        stages.rank_remaining_targets()
-        stages.attack_each_target("audit apgd", PROBE_TARGET_COUNT, "apgd", steps, loss)
+            attempts.append(Attempt(loss=losses.restarts[-1]))
+        else:
+            stages.rank_remaining_targets()
+            ranks = stages.list_ranks(0, PROBE_TARGET_COUNT)
+            attempts += [Attempt(rank=rank, loss=losses.alternative) for rank in ranks]
+        stages.attack("audit apgd", "apgd", steps, attempts)
 
 
 def _run_short_apgd(state: SuiteState) -> None:
@@ -82,8 +84,8 @@ def _run_fab(state: SuiteState) -> None:
         return
     for steering in iterate_steerings(state):
         if (stages := GradientStages(state, steering)).targets is not None:
-            loss = stages.losses.targeted
-            stages.attack_each_target("audit fab", PROBABLE_TARGET_COUNT, "fab", LONG_STEPS, loss)
+            attempts = [Attempt(rank=rank) for rank in stages.list_ranks(0, PROBABLE_TARGET_COUNT)]
+            stages.attack("audit fab", "fab", LONG_STEPS, attempts)
 
 
 TIERS = [
@@ -105,8 +107,9 @@ class UnboundedAttack(Suite):
 
     def run_stages(self, state: SuiteState) -> None:
         if state.context.spec.is_differentiable is not False:
-            _, result = state.attack(
-                "unbounded", step_size=state.samples.eps / 4, method="cosine_pgd",
+            result = state.attack(
+                "unbounded", loss=state.context.options.objective_type.default_loss,
+                step_size=state.samples.eps / 4, method="cosine_pgd",
                 steps=_UNBOUNDED_STEPS, random_start=False,
             )  # fmt: skip
             state.outcome.has_signal |= result is not None  # A zero gradient fails the check.
