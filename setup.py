@@ -17,19 +17,20 @@ from setuptools.command.build_ext import build_ext
 
 NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
 CXX = os.environ.get("CXX", "c++")
-COMMON = "-std=c++20 -O3 -DTORCH_TARGET_VERSION=0x020a000000000000"
+COMMON = "-std=c++20 -DTORCH_TARGET_VERSION=0x020a000000000000"
 # No contraction into fused multiply-adds: every device must round as the reference does.
-CXX_FLAGS = f"{COMMON} -fPIC -fvisibility=hidden -ffp-contract=off -Wall -Wno-psabi"
+CXX_FLAGS = f"{COMMON} -O3 -fPIC -fvisibility=hidden -ffp-contract=off -Wall -Wno-psabi"
 # These let the compiler vectorize row kernels. They change no result.
 CXX_FLAGS += " -fopenmp-simd -fno-trapping-math -fno-math-errno"
 NVCC_FLAGS = (
     f"{COMMON} -DUSE_CUDA --fmad=false -diag-suppress 128 --expt-relaxed-constexpr --threads 0"
-    f" -Xcompiler -fPIC,-fvisibility=hidden -arch={os.environ.get('NVCC_ARCH', 'all-major')}"
+    " -O1 -Xcompiler -fPIC,-fvisibility=hidden"  # For the host code, which only launches kernels.
 )
 # One CPU library for each instruction set. Python loads the one that torch itself would use.
 INSTRUCTION_SETS = {"default": ""}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": "-march=x86-64-v3", "avx512": "-march=x86-64-v4"}
+    # Few x86 processors lack AVX2, so their library is the one that compiles fastest.
+    INSTRUCTION_SETS = {"default": "-O1", "avx2": "-march=x86-64-v3", "avx512": "-march=x86-64-v4"}
 if selected := os.environ.get("CPU_INSTRUCTION_SET"):
     INSTRUCTION_SETS = {selected: INSTRUCTION_SETS[selected]}
 
@@ -39,6 +40,17 @@ def find_package_directory(package: str) -> Path:
     if spec is None or spec.origin is None:
         raise SystemExit(f"The build needs {package}: pip install {package}")
     return Path(spec.origin).parent
+
+
+def get_architecture_flags(nvcc: str) -> str:
+    """By default, machine code for every GPU. From sm_80 on, it comes from one PTX file, which
+    saves two thirds of each architecture's compilation."""
+    if architecture := os.environ.get("NVCC_ARCH"):
+        return f"-arch={architecture}"
+    codes = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    majors = [code for code in codes if code.endswith("0") and int(code[3:]) >= 80]
+    turing = "-gencode arch=compute_75,code=sm_75"
+    return f"{turing} -arch=compute_80 -code=compute_80,{','.join(majors)}"
 
 
 def create_extension(name: str, patterns: list[str], flags: str) -> Extension:
@@ -105,6 +117,7 @@ for name, march in INSTRUCTION_SETS.items():
     libraries.append(create_extension(f"_cpu_{name}", ["ops/*/cpu.cpp", "ops/*/kernel.cpp"], march))
 if NVCC is not None:
     # It takes longest, so it starts first.
-    libraries.insert(0, create_extension("_cuda", ["ops/*/cuda.cu", "ops/*/kernel.cpp"], "-x cu"))
+    flags = f"-x cu {get_architecture_flags(NVCC)}"
+    libraries.insert(0, create_extension("_cuda", ["ops/*/cuda.cu", "ops/*/kernel.cpp"], flags))
 
 setup(ext_modules=libraries, cmdclass={"build_ext": BuildWithNinja})

@@ -1,14 +1,16 @@
 """The measurements that bench.validate_gpu and `pytest --benchmark` share."""
 
+import copy
 import functools
 import warnings
 
 import torch
+from torch.nn import functional as F
 
 import thundernna_ext
 from bench import checks, peers
 from bench.records import has_fast_bfloat16, record_figures
-from bench.timing import time_call, time_interleaved
+from bench.timing import measure_kernel_seconds, time_call, time_interleaved
 from bench.workloads import load_workload
 
 STEP_EPS = 4 / 255
@@ -96,9 +98,9 @@ def create_contenders(workload, steps, device, peer_names=("torchattacks",), ful
         contenders["ours_full"] = thundernna_ext.Attack(workload.model, precision="full", **options)
     for name in filter(peers.is_installed, peer_names):
         contenders[name] = peers.PGD_PEERS[name](workload.peer_model, workload.eps, steps)
-    if "torchattacks" in contenders and has_fast_bfloat16(device) and workload.images.dim() == 4:
-        model = peers.AutocastModel(workload.peer_model)
-        contenders["torchattacks_autocast"] = peers.create_torchattacks(model, workload.eps, steps)
+    if "torchattacks" in contenders and workload.images.dim() == 4:
+        model = peers.ExpertModel(workload.peer_model)
+        contenders["expert"] = peers.create_torchattacks(model, workload.eps, steps)
     return contenders
 
 
@@ -181,6 +183,65 @@ def run_evaluation(workload, eps, device, norm="linf", **options):
             figures["confirmed_accuracy"], figures["accuracy"], len(images)
         )
     return figures
+
+
+def time_autoattack(workload, eps, norm, device):
+    model, count = peers.PassCounter(workload.peer_model), len(workload.images)
+    adversarial, seconds = time_call(
+        lambda: peers.run_autoattack(model, workload.images, workload.labels, eps, norm), device
+    )
+    return {
+        "seconds": seconds,
+        "accuracy": checks.measure_accuracy(workload.peer_model, adversarial, workload.labels),
+        "gradients": model.backward_count / count,
+        "passes": (model.forward_count + model.backward_count) / count,
+    }
+
+
+def compare_evaluation(device, name, count):
+    """Time a first and a warm `evaluate`, and then AutoAttack if it is installed."""
+    workload = load_workload(name, count, device)
+    evaluate = functools.partial(run_evaluation, workload, workload.eps, device)
+    ours = evaluate()
+    ours["warm_seconds"] = evaluate()["seconds"]
+    if device == "cuda":
+        ours["busy_percent"] = 100 * measure_kernel_seconds(evaluate) / ours["warm_seconds"]
+    record_figures("evaluation", device, workload.case, {"ours": ours})  # The peer may time out.
+    if peers.is_installed("pyautoattack"):
+        peer = time_autoattack(workload, workload.eps, "linf", device)
+        record_figures("evaluation", device, workload.case, {"ours": ours, "pyautoattack": peer})
+        checks.assert_accuracy_at_most(ours["accuracy"], peer["accuracy"], count)
+
+
+def compare_training(device, name, batch_size, steps, seconds):
+    """Time a training step with PGD beside a hand-written one. Both run as an expert would."""
+    workload = load_workload(name, batch_size, device)
+    images = workload.images.contiguous(memory_format=torch.channels_last)
+    labels, eps = workload.labels, workload.eps
+
+    def compute_ours(model):
+        options = {"eps": eps, "method": "pgd", "steps": steps}
+        return thundernna_ext.adversarial_loss(model, images, labels, **options)
+
+    def compute_handwritten(model):
+        model.eval()
+        adversarial = peers.run_handwritten_pgd(
+            lambda x: F.cross_entropy(model(x), labels), images, eps, steps
+        )
+        return F.cross_entropy(model.train()(adversarial), labels)
+
+    functions, losses = {}, {}
+    for contender, compute_loss in ("ours", compute_ours), ("handwritten", compute_handwritten):
+        model = copy.deepcopy(workload.model).to(memory_format=torch.channels_last)
+        compute = functools.partial(peers.use_expert_precision(device)(compute_loss), model)
+        functions[contender] = create_training_step(model, compute)
+        torch.manual_seed(0)
+        losses[contender] = functions[contender]()  # Later steps have other batch-norm statistics.
+    _, figures = time_interleaved(functions, device, seconds)
+    for contender, loss in losses.items():
+        figures[contender]["loss"] = loss
+    record_figures("pgd_training", device, workload.case | {"steps": steps}, figures)
+    assert losses["ours"] >= 0.9 * losses["handwritten"], f"our loss is too low: {losses}"
 
 
 def create_training_step(model, compute_loss):

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from bench.records import has_fast_bfloat16
+
 
 def is_installed(name):
     return importlib.util.find_spec(name) is not None
@@ -42,8 +44,13 @@ class PeerModel(nn.Module):
         return torch.cat([self(chunk) for chunk in images.split(chunk_size)])
 
 
-class AutocastModel(nn.Module):
-    """A copy of `model` under bfloat16 autocast with channels-last, as an expert would run it."""
+def use_expert_precision(device):
+    """Return a context with bfloat16 autocast, on a device where that is faster."""
+    return torch.autocast(device, torch.bfloat16, enabled=has_fast_bfloat16(device))
+
+
+class ExpertModel(nn.Module):
+    """A copy of `model` as an expert would run it: channels-last, and under autocast."""
 
     def __init__(self, model):
         super().__init__()
@@ -51,7 +58,7 @@ class AutocastModel(nn.Module):
         self.eval()
 
     def forward(self, x):
-        with torch.autocast(x.device.type, torch.bfloat16):
+        with use_expert_precision(x.device.type):
             return self.model(x.contiguous(memory_format=torch.channels_last)).float()
 
 

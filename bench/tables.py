@@ -30,6 +30,7 @@ def define_pair_columns(metric, title, peer, label):
 
 
 PGD_SPEED = define_speed_columns("torchattacks", "torchattacks")
+EXPERT_SPEED = {"Speed-up over the expert": "expert.speedup"}
 PGD_ACCURACY = define_pair_columns("accuracy", "Accuracy %", "torchattacks", "torchattacks")
 AUTOATTACK = {
     **define_speed_columns("pyautoattack", "AutoAttack"),
@@ -65,14 +66,15 @@ UNIVERSAL = {
 }
 # benchmark -> column title -> "contender.metric". The case's own fields come first.
 TABLES = {
-    "attacks": {
-        "Engine": "ours.engine",
-        "Precision": "ours.precision",
-        **PGD_SPEED,
-        "Speed-up over autocast": "torchattacks_autocast.speedup",
-        "Ours, full precision": "ours_full.seconds",
-        **PGD_ACCURACY,
+    "attacks": {"Precision": "ours.precision", **PGD_SPEED, **EXPERT_SPEED, **PGD_ACCURACY},
+    "held_out_networks": PGD_SPEED | EXPERT_SPEED,
+    "ablation": {"With": "with.seconds", "Without": "without.seconds", "Gain": "without.speedup"},
+    "evaluation": {
+        **AUTOATTACK,
+        "Warm call": "ours.warm_seconds",
+        "GPU busy %": "ours.busy_percent",
     },
+    "pgd_training": define_speed_columns("handwritten", "Hand-written"),
     "small_models": {**PGD_SPEED, "Speed-up over foolbox": "foolbox.speedup", **PGD_ACCURACY},
     "verdicts": PGD_SPEED | PGD_ACCURACY,
     "peak_memory": define_pair_columns("peak_megabytes", "Peak MB", "torchattacks", "torchattacks"),

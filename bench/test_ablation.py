@@ -6,7 +6,6 @@ import functools
 from unittest import mock
 
 import pytest
-import torch
 from torch.nn import functional
 
 import thundernna_ext

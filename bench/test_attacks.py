@@ -9,7 +9,7 @@ import thundernna_ext
 from bench import checks, peers
 from bench.comparisons import compare_attacks, create_contenders
 from bench.timing import measure_peak_megabytes, time_call, time_interleaved
-from bench.workloads import load_workload
+from bench.workloads import HELD_OUT_NETWORKS, load_workload
 
 # On two cores, larger batches of the large networks take minutes and give the same ratios.
 CPU_BATCH_SIZES = {
@@ -29,6 +29,12 @@ def test_whole_attacks(device, scale_count, seconds, network, size, steps):
     batch_size = 256 if device == "cuda" else CPU_BATCH_SIZES[network]
     workload = load_workload(network, scale_count(batch_size) if size == "batch" else 1, device)
     compare_attacks(workload, steps, device, seconds, full_precision=size == "batch")
+
+
+@pytest.mark.parametrize("network", HELD_OUT_NETWORKS)
+def test_held_out_networks(device, scale_count, seconds, network):
+    workload = load_workload(network, scale_count(64 if device == "cuda" else 16), device)
+    compare_attacks(workload, 10, device, seconds, "held_out_networks")
 
 
 @pytest.mark.parametrize("batch_size", [1, 16, 256, 4096])

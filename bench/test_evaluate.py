@@ -6,8 +6,8 @@ import functools
 import pytest
 import torch
 
-from bench import checks, peers
-from bench.comparisons import run_evaluation
+from bench import checks
+from bench.comparisons import run_evaluation, time_autoattack
 from bench.timing import time_call
 from bench.workloads import load_workload
 from tests import assets
@@ -55,18 +55,7 @@ def load_case(case, count, device):
 @functools.cache
 def run_autoattack(case, count, device):
     """Cached, so that the cascade and method="autoattack" share one run of the peer."""
-    workload = load_case(case, count, device)
-    model = peers.PassCounter(workload.peer_model)
-    run = functools.partial(
-        peers.run_autoattack, model, workload.images, workload.labels, case.eps, case.norm
-    )
-    adversarial, seconds = time_call(run, device)
-    return {
-        "seconds": seconds,
-        "accuracy": checks.measure_accuracy(workload.peer_model, adversarial, workload.labels),
-        "gradients": model.backward_count / count,
-        "passes": (model.forward_count + model.backward_count) / count,
-    }
+    return time_autoattack(load_case(case, count, device), case.eps, case.norm, device)
 
 
 def compare_with_autoattack(name, count, device, record, points=0.0, **options):

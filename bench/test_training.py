@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import thundernna_ext
 from bench import checks
-from bench.comparisons import create_training_step
+from bench.comparisons import compare_training, create_training_step
 from bench.peers import compute_peer_training_loss, run_handwritten_pgd
 from bench.timing import time_interleaved
 
@@ -34,6 +34,10 @@ def test_training_step(load_trained, device, seconds, record, network, batch_siz
     record(workload.case, figures)
     tolerance = 2 / len(workload.images)  # Random starts differ.
     assert results["ours"] == pytest.approx(results["torchattacks"], rel=0.15, abs=tolerance)
+
+
+def test_pgd_training(device, scale_count, seconds):
+    compare_training(device, "robust_preact18", scale_count(128), 10, seconds)
 
 
 def compute_divergence(adversarial_logits, clean_logits):

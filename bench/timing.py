@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.autograd import DeviceType
 
 MAX_ROUND_COUNT = 500
 
@@ -44,6 +45,14 @@ def time_interleaved(functions, device, seconds=1.0, warmups=None):
         for name, times in samples.items()
     }
     return results, figures
+
+
+def measure_kernel_seconds(function):
+    """Return how long the GPU runs kernels and copies during one call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        time_call(function, "cuda")
+    events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes minutes.
+    return sum(e.duration_ns() for e in events if e.device_type() == DeviceType.CUDA) / 1e9
 
 
 def _read_status_bytes(field):

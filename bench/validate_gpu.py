@@ -23,19 +23,23 @@ DEFAULT_TIMEOUTS = {
     "build": 120,
     "main": 60,
     "bandwidth": 30,
-    "attacks": 180,
+    "evaluation": 150,
+    "training": 30,
+    "attacks": 150,
     "tests": 150,
     "sanitizer": 90,
 }
 OPTIONAL_TIMEOUTS = {"benchmarks": 400, "cpu": 400}
 TIMEOUTS = DEFAULT_TIMEOUTS | OPTIONAL_TIMEOUTS
-WORKER_STAGES = {"main", "bandwidth", "attacks"}
+WORKER_STAGES = {"main", "bandwidth", "evaluation", "training", "attacks"}
 NETWORKS = ["resnet18", "robust_preact18", "wrn28_10", "resnet50", "vit_s", "convnext_t"]
+ROBUST_NETWORK = "robust_preact18"
 TOY_DEFAULTS = {
     "networks": ["wrn10_1"],
     "batch_sizes": [1, 4],
     "tests": ["tests/test_docs.py::test_links"],
     "timeouts": [(stage, 400) for stage in TIMEOUTS],  # A busy machine is no failure.
+    "total_timeout": 900,
 }
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
@@ -101,6 +105,14 @@ class Validation:
         batch_size, seconds = (1, 0.001) if self.options.toy else (512, 0.2)
         for name in ("float32", "channels_last", "float16", "bfloat16", "float64"):
             self.call(name, deadline, "compare_bandwidth", batch_size, name, seconds)
+
+    def run_evaluation(self, deadline):
+        name, count = ("perceptron", 2) if self.options.toy else (ROBUST_NETWORK, 1000)
+        self.call(name, deadline, "compare_evaluation", name, count)
+
+    def run_training(self, deadline):
+        name, *sizes = ("wrn10_1", 4, 2, 0.01) if self.options.toy else (ROBUST_NETWORK, 128, 10, 1)
+        self.call(name, deadline, "compare_training", name, *sizes)
 
     def run_attacks(self, deadline):
         options = self.options
@@ -172,13 +184,16 @@ class Validation:
         self.run_commands(commands, deadline)
 
     def run(self):
-        final_deadline = time.monotonic() + self.options.total_timeout
+        options = self.options
+        final_deadline = time.monotonic() + options.total_timeout
         with contextlib.closing(self):
-            if WORKER_STAGES.intersection(self.options.stages):
+            if WORKER_STAGES.intersection(options.stages):
                 self.worker.start()  # Its imports overlap the build.
-            for stage in self.options.stages:
+            for index, stage in enumerate(options.stages):
                 self.stage = stage
-                deadline = min(time.monotonic() + self.options.timeouts[stage], final_deadline)
+                is_reserved = "sanitizer" in options.stages[index + 1 :]
+                limit = final_deadline - is_reserved * options.timeouts["sanitizer"]
+                deadline = min(time.monotonic() + options.timeouts[stage], limit)
                 if deadline <= time.monotonic():
                     self.report("all", "timeout", "not started: --total-timeout was reached")
                 else:
@@ -215,11 +230,11 @@ def parse_options(arguments=None):
         help="the JSON Lines file; commands' output goes to a .log file beside it",
     )
     add("--timeouts", nargs="+", type=parse_timeout, default=[], metavar="STAGE=SECONDS")
-    add("--total-timeout", type=float, default=470, metavar="SECONDS")
+    add("--total-timeout", type=float, default=580, metavar="SECONDS")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--toy", action="store_true", help="tiny sizes, to check this program itself")
     add("--networks", nargs="+", default=NETWORKS, metavar="NAME", help="for the attacks stage")
-    add("--batch-sizes", nargs="+", type=int, default=[1, 50, 256], metavar="N")
+    add("--batch-sizes", nargs="+", type=int, default=[50, 256], metavar="N")
     add("--tests", nargs="+", default=["tests"], metavar="PATH", help="for the tests stage")
     add(
         "--select",

@@ -26,7 +26,7 @@ def test_every_stage_passes_without_data(tmp_path):
     subprocess.run([*command, "--output", output], cwd=ROOT, env=environment, check=True)
     records = read_records(output)
     passed = [record["stage"] for record in records if record.get("status") == "passed"]
-    expected = ["main", "bandwidth", "attacks", "tests", "sanitizer"]
+    expected = ["main", "bandwidth", "evaluation", "training", "attacks", "tests", "sanitizer"]
     assert [stage for stage in dict.fromkeys(passed) if stage != "build"] == expected
     attacks = [record for record in records if record.get("benchmark") == "attacks"]
     assert [record["case"]["batch"] for record in attacks] == [1, 4]
@@ -43,6 +43,15 @@ def test_a_stage_that_hangs_does_not_stop_the_next(tmp_path, monkeypatch):
     assert validate_gpu.Validation(options).run() == 1
     statuses = [(record["stage"], record["status"]) for record in read_records(output)]
     assert statuses == [("main", "timeout"), ("tests", "failed")]
+
+
+def test_earlier_stages_leave_the_sanitizer_its_timeout(tmp_path, monkeypatch):
+    monkeypatch.setenv(OUTPUT_VARIABLE, str(tmp_path / "results.jsonl"))
+    monkeypatch.setattr(validate_gpu.time, "monotonic", lambda: 0)
+    options = validate_gpu.parse_options(["--stages", "tests", "sanitizer", "--total-timeout=100"])
+    validation, deadlines = validate_gpu.Validation(options), []
+    validation.run_tests = validation.run_sanitizer = deadlines.append
+    assert validation.run() == 0 and deadlines == [10, 90]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@
 #define HOST_DEVICE_INLINE __host__ __device__ __forceinline__
 #define KERNEL_INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")  // Where copies of a loop only add compilation time.
 #else
 #define HOST_DEVICE_INLINE inline __attribute__((always_inline))
 #define KERNEL_INLINE HOST_DEVICE_INLINE
 #define UNROLL
+#define NO_UNROLL
 #endif
 
 namespace thundernna {

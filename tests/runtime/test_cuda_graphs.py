@@ -1,7 +1,6 @@
-"""Whole iterations as CUDA graphs. On the CPU a stub replays the recorded launches, which tests
-the slots, the padding and the cache."""
+"""Whole iterations as CUDA graphs. On the CPU, conftest.py's stub tests the slots, the padding
+and the cache."""
 
-import contextlib
 import logging
 from types import SimpleNamespace
 from unittest import mock
@@ -16,30 +15,6 @@ from thundernna_ext.runtime import cuda_graphs
 from thundernna_ext.runtime.cuda_graphs import GraphExecutor
 
 FUSED = {"engine": "fused", "precision": "full", "seed": 0}
-
-
-@pytest.fixture
-def captures(device, monkeypatch):
-    """The slot count of each capture."""
-    sizes, capture = [], GraphExecutor._capture
-    monkeypatch.setattr(
-        GraphExecutor,
-        "_capture",
-        lambda self, state: sizes.append(len(state)) or capture(self, state),
-    )
-    if device == "cpu":
-        stream = SimpleNamespace(wait_stream=lambda _: None)
-        for name in ("Stream", "current_stream"):
-            monkeypatch.setattr(torch.cuda, name, lambda _: stream)
-        for name in ("device", "stream"):
-            monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-        monkeypatch.setattr(
-            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**40)
-        )
-        monkeypatch.setattr(policy, "should_capture_graph", lambda *_: True)
-        monkeypatch.setattr(GraphExecutor, "_record", lambda _, work: SimpleNamespace(replay=work))
-    return sizes
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,21 @@ def test_samples_far_from_the_boundary_stay_in_16_bits(device):
     assert (low.gradient_passes == full.gradient_passes).sum() > 40
 
 
+@pytest.mark.parametrize(("offset", "is_repeated"), [(0, False), (3, True)])
+def test_float16_is_repeated_only_if_its_error_matters(device, monkeypatch, offset, is_repeated):
+    """An offset in the hidden layer, which the last one removes, costs float16 its precision.
+    Every run ends just short of the boundary."""
+    monkeypatch.setattr(policy, "get_low_precisions", lambda *_: {"float16"})
+    model, images, labels, _ = create_perceptron_case(device)
+    model[1].bias.data += offset
+    model[3].bias.data -= model[3].weight.data.sum(1) * offset
+    labels = model(images).argmax(1)
+    distance = find_min_perturbation(model, images, labels).distance
+    options = {"eps": 0.995 * distance, "method": "cosine_pgd", "engine": "fused"}
+    result = Attack(model, **options).run(images, labels)
+    assert ((result.gradient_passes > 10).sum() > 30) == is_repeated
+
+
 @pytest.mark.parametrize("method", ["square", "fab"])
 def test_methods_that_compare_logits_run_in_full_precision(device, method):
     model, images, labels, distance = create_perceptron_case(device)

@@ -11,7 +11,7 @@ from .profile import ModelProfile
 # Activations in one chunk: on the CPU about what the last-level cache holds, on a GPU enough to
 # saturate it while bounding memory.
 _CHUNK_ACTIVATION_COUNT = {"cpu": 13_000_000, "cuda": 1_000_000_000}
-_CHUNK_ELEMENT_COUNT = {"cpu": 800_000, "cuda": 40_000_000}
+_CHUNK_ELEMENT_COUNT = {"cpu": 1_250_000, "cuda": 40_000_000}
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -37,7 +37,8 @@ def get_chunk_size(
     if profile is None:
         return max(size, 1) * multiplier
     activation_count = max(profile.activation_count, 1)
-    cached_size = min(size, max(_CHUNK_ACTIVATION_COUNT[kind] // activation_count, 4))
+    # Under eight samples, the fixed cost of each layer outweighs the cache misses.
+    cached_size = min(size, max(_CHUNK_ACTIVATION_COUNT[kind] // activation_count, 8))
     # On small images, the last layers need more samples to amortize reading their weights.
     min_size = min(size // 4, 64, 150_000_000 // activation_count)
     return max(cached_size * multiplier, min_size, multiplier)

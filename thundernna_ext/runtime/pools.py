@@ -1,5 +1,6 @@
 """Takes one call's samples through its strategy pool by pool, in flat memory on the device."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -168,8 +169,11 @@ class PoolRunner:
 
     def _get_pool_size(self) -> int:
         engines, codec = self.context.engines, self.context.codec
-        if not engines.is_splittable or not self.strategy.has_survivor_stages(codec.options):
+        if not engines.is_splittable:
             return engines.chunk_size
+        if not self.strategy.has_survivor_stages(codec.options):  # Pools of even size.
+            count = max(len(self.inputs.samples), 1)
+            return math.ceil(count / math.ceil(count / engines.chunk_size))
         element_count = _POOL_ELEMENT_COUNT["cpu" if codec.device.type == "cpu" else "cuda"]
         return max(engines.chunk_size, element_count // max(codec.sample_shape.numel(), 1))
 

@@ -43,15 +43,17 @@ struct Elements {
 
 template <typename L>
 __global__ void linf_kernel(const __grid_constant__ Plan plan) {
-  const int64_t index = get_thread_index() * L::kCount;
-  if (index >= plan.inner) return;
+  const int64_t threads = int64_t(gridDim.x) * kThreads;
   for (int64_t sample = blockIdx.y; sample < plan.samples; sample += gridDim.y) {
-    Elements<L> e(plan, sample, index);
     const auto limits = plan.limits<typename L::Value>(sample);
-    UNROLL for (int i = 0; i < L::kCount; ++i) {
-      e.x[i] = step_linf<L>(e.x[i], e.grad[i], e.origin[i], limits);
+    for (int64_t index = get_thread_index() * L::kCount; index < plan.inner;
+         index += threads * L::kCount) {
+      Elements<L> e(plan, sample, index);
+      UNROLL for (int i = 0; i < L::kCount; ++i) {
+        e.x[i] = step_linf<L>(e.x[i], e.grad[i], e.origin[i], limits);
+      }
+      e.store(plan, sample, index);
     }
-    e.store(plan, sample, index);
   }
 }
 
@@ -87,7 +89,8 @@ __global__ void l2_kernel(const __grid_constant__ Plan plan, const Moments<doubl
   const int64_t threads = int64_t(gridDim.x) * kThreads, warps = threads / kWarp;
   for (int64_t sample = blockIdx.y; sample < plan.samples; sample += gridDim.y) {
     Moments<double> sums;
-    for (int i = threadIdx.x % kWarp; i < warps; i += kWarp) sums += partial[sample * warps + i];
+    NO_UNROLL for (int i = threadIdx.x % kWarp; i < warps; i += kWarp) sums +=
+        partial[sample * warps + i];
     const auto limits = plan.limits<typename L::Value>(sample);
     const auto blend = compute_blend(reduce_warp(sums), limits);
     for (int64_t index = get_thread_index() * L::kCount; index < plan.inner;
@@ -105,6 +108,9 @@ __global__ void l2_kernel(const __grid_constant__ Plan plan, const Moments<doubl
 
 void launch_linf(const Plan& plan, const Tensor& x) {
   dispatch_lanes(plan, [&](auto lanes, int64_t blocks) {
+    // Reading the limits takes a third of one pack's instructions. Only float32 is bound by memory.
+    const bool is_large = blocks * plan.samples >= 8192;
+    if (is_large && plan.x.dtype != ScalarType::Float) blocks = (blocks + 3) / 4;
     launch(x, linf_kernel<decltype(lanes)>, blocks, plan.samples, plan);
   });
 }
