@@ -13,6 +13,7 @@ from bench.workloads import load_workload
 
 LARGE_BATCH_SIZES = {
     "mobilenet_v3": 16,
+    "squeezenet": 16,
     "densenet121": 8,
     "hf_resnet50": 8,
     "wrn10_1": 128,

@@ -6,7 +6,6 @@ from torch import nn
 
 from tests.runtime.work_counts import count_work, use_gpu_policies
 from thundernna_ext import attack, evaluate
-from thundernna_ext.runtime.suites import base
 
 SAMPLE_COUNT, EPS = 100, 0.005
 
@@ -26,23 +25,25 @@ def case(captures, monkeypatch):
     return model, images, model(images).argmax(1)
 
 
-def count_evaluation(monkeypatch, case):
+def test_a_whole_evaluation(case, captures, monkeypatch):
     model, *batch = case
     options = {"budgets": EPS, "engine": "fused", "progress": False}
-    return count_work(monkeypatch, lambda: evaluate(model, [batch], **options))
+    evaluation, counts = count_work(monkeypatch, lambda: evaluate(model, [batch], **options))
+    assert 50 <= evaluation.robust[EPS] <= 65
+    assert counts.iteration_count <= 770 and counts.unreplayed_count <= 6
+    assert counts.launch_count <= 7400 and counts.host_read_count <= 540
+    assert len(captures) <= 18
+    assert counts.float32_gradient_count <= 22 and len(counts.model_batch_sizes) <= 22
+    assert counts.row_count / counts.iteration_count >= 0.26 * SAMPLE_COUNT  # The mean fill.
 
 
-def test_a_whole_evaluation(case, captures, monkeypatch):
-    evaluation, counts = count_evaluation(monkeypatch, case)
-    print(evaluation.robust, counts, len(captures), counts.row_count / counts.iteration_count)
-    monkeypatch.setattr(base, "_MAX_SHARED_ROW_COUNT", 0)
-    evaluation, counts = count_evaluation(monkeypatch, case)
-    print(evaluation.robust, counts, len(captures), counts.row_count / counts.iteration_count)
-
-
-def test_warm_pgd(case, captures, monkeypatch):
+def test_warm_pgd_only_replays(case, captures, monkeypatch):
     def run():
         return attack(*case, eps=EPS, method="pgd", engine="fused", seed=0)
 
     run()
-    print(count_work(monkeypatch, run)[1], captures)
+    _, counts = count_work(monkeypatch, run)
+    assert captures == [SAMPLE_COUNT] and not counts.model_batch_sizes
+    assert (counts.iteration_count, counts.row_count) == (11, 11 * SAMPLE_COUNT)
+    assert counts.unreplayed_count == counts.float32_gradient_count == 0
+    assert counts.launch_count <= 50 and counts.host_read_count <= 5

@@ -21,7 +21,11 @@ from .spec import Activation
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
 _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
-_VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
+# These keep a value unbounded. SqueezeNet's head is a convolution, a ReLU and a mean.
+_UNBOUNDED_GRAD_NODES = (
+    *("ViewBackward", "SqueezeBackward", "ToCopyBackward"),
+    *("ReluBackward", "MeanBackward", "AsStridedBackward"),
+)
 _LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
 
 
@@ -41,7 +45,7 @@ def _may_be_probabilities(low: float, high: float) -> bool:
 def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     """The test that needs no further pass."""
     node = scores.grad_fn
-    while node is not None and node.name().startswith(_VIEW_GRAD_NODES):
+    while node is not None and node.name().startswith(_UNBOUNDED_GRAD_NODES):
         node = node.next_functions[0][0]
     if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 2 if is_binary else 3]):
         return True

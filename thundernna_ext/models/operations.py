@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +28,17 @@ def get_operation_name(function: Any, kwargs: dict[str, Any]) -> tuple[str, bool
     full_name = getattr(function, "__name__", "").partition(".")[0]
     if full_name == "__get__":  # A property, such as Tensor.T.
         full_name = getattr(function.__self__, "__name__", "")
+    name, is_in_place = _parse_operation_name(full_name)
+    return name, is_in_place or kwargs.get("inplace") is True
+
+
+@cache
+def _parse_operation_name(full_name: str) -> tuple[str, bool]:
     name = full_name.strip("_").removeprefix("special_")
     is_in_place = full_name[-1:] == "_" and full_name[-2:] != "__"
     if name in _IN_PLACE_OPERATORS:
         name, is_in_place = name[1:], True
-    is_in_place = is_in_place or name == "setitem" or kwargs.get("inplace") is True
-    return _SYNONYMS.get(name, name), is_in_place
+    return _SYNONYMS.get(name, name), is_in_place or name == "setitem"
 
 
 def iterate_tensors(values: Iterable[Any]) -> Iterator[Tensor]:

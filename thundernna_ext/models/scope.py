@@ -23,6 +23,7 @@ from .shared_state import Restore, acquire_state
 from .state import ModelStateError, StateGuard
 
 _GUARDED_PASS_COUNT = 2  # For each batch size. Later writes show in the weights' versions.
+_OPAQUE_TYPES = torch.jit.ScriptModule, fx.GraphModule  # Their children call no hook.
 
 
 class _ThreadState(threading.local):
@@ -196,9 +197,11 @@ class ModelScope:
                         "so before this call or call eval() where it is built."
                     )
                 self._add_modules(self.inventory.add_tree(module), is_running, ancestor)
-        is_opaque = isinstance(module, torch.jit.ScriptModule | fx.GraphModule)  # It calls no hook.
-        self.called_ids.update(map(id, module.modules() if is_opaque else [module]))
-        self._switch_training_layers(self.called_ids)
+        self.called_ids.add(id(module))
+        if isinstance(module, _OPAQUE_TYPES):
+            self.called_ids.update(map(id, module.modules()))
+        if self.training_layers:
+            self._switch_training_layers(self.called_ids)
 
     def _switch_training_layers(self, ids: Container[int]) -> None:
         """Those with buffers would update them, and training attacks no layer in train mode."""
