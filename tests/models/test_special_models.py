@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import toys
 from tests.models.interfaces import probe
 from tests.toys import WrappedModel
+from thundernna_ext import attack
 from thundernna_ext.models import ModelAdapter
 
 
@@ -82,3 +83,13 @@ def test_model_that_fails_on_a_single_sample():
 def test_numpy_output_is_accepted():
     model, x = toys.create_linear_model(20), torch.rand(3, 20)
     assert torch.equal(ModelAdapter(lambda x: model(x).numpy(force=True), x)(x), model(x))
+
+
+def test_a_pooled_head_needs_no_pass_to_tell_it_from_probabilities():
+    """Like SqueezeNet's, with outputs that happen to lie in 0..1."""
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    inner, images, calls = nn.Sequential(*layers), torch.rand(1, 3, 4, 4) / 10, []
+    nn.init.constant_(inner[0].bias, 0.5)
+    attack(lambda x: calls.append(x) or inner(x), images, torch.tensor([0]), eps=0.01)
+    assert len(calls) == 1
