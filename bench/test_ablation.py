@@ -41,6 +41,8 @@ CASES = [(kernel, network) for kernel, (_, networks) in KERNELS.items() for netw
 
 @pytest.mark.parametrize(("kernel", "network"), CASES)
 def test_ablation(device, scale_count, seconds, record, kernel, network):
+    if kernel == "layer_norm" and device == "cpu":
+        pytest.skip("only a GPU uses this kernel")
     workload = load_workload(network, scale_count(64 if device == "cuda" else 4), device)
     options = {"eps": workload.eps, "method": "pgd", "steps": STEPS, "engine": "fused", "seed": 0}
     options |= workload.normalization

@@ -22,11 +22,11 @@ ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_TIMEOUTS = {
     "build": 120,
     "main": 60,
-    "bandwidth": 30,
-    "evaluation": 150,
-    "training": 30,
-    "attacks": 150,
     "tests": 150,
+    "bandwidth": 30,
+    "training": 60,
+    "attacks": 150,
+    "evaluation": 150,
     "sanitizer": 90,
 }
 OPTIONAL_TIMEOUTS = {"benchmarks": 400, "cpu": 400}
@@ -107,6 +107,8 @@ class Validation:
             self.call(name, deadline, "compare_bandwidth", batch_size, name, seconds)
 
     def run_evaluation(self, deadline):
+        if importlib.util.find_spec("pyautoattack") is None:
+            self.report("pyautoattack", "skipped", "timing ours alone; install it to compare")
         name, count = ("perceptron", 2) if self.options.toy else (ROBUST_NETWORK, 1000)
         self.call(name, deadline, "compare_evaluation", name, count)
 

@@ -26,7 +26,7 @@ def test_every_stage_passes_without_data(tmp_path):
     subprocess.run([*command, "--output", output], cwd=ROOT, env=environment, check=True)
     records = read_records(output)
     passed = [record["stage"] for record in records if record.get("status") == "passed"]
-    expected = ["main", "bandwidth", "evaluation", "training", "attacks", "tests", "sanitizer"]
+    expected = ["main", "tests", "bandwidth", "training", "attacks", "evaluation", "sanitizer"]
     assert [stage for stage in dict.fromkeys(passed) if stage != "build"] == expected
     attacks = [record for record in records if record.get("benchmark") == "attacks"]
     assert [record["case"]["batch"] for record in attacks] == [1, 4]

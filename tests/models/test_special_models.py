@@ -93,3 +93,11 @@ def test_a_pooled_head_needs_no_pass_to_tell_it_from_probabilities():
     nn.init.constant_(inner[0].bias, 0.5)
     attack(lambda x: calls.append(x) or inner(x), images, torch.tensor([0]), eps=0.01)
     assert len(calls) == 1
+
+
+def test_pooled_probabilities_behind_a_fixed_convolution_are_recognized():
+    layer, merge = nn.Conv2d(3, 6, 1), torch.eye(3).repeat(1, 2)[:, :, None, None]
+    images = torch.rand(2, 3, 4, 4)
+    adapter = ModelAdapter(lambda x: torch.conv2d(layer(x).softmax(1), merge).mean((2, 3)), images)
+    adapter(images.requires_grad_())
+    assert adapter.spec.output.activation == "probability"

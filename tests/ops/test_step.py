@@ -317,3 +317,11 @@ def test_follows_the_current_stream_into_a_cuda_graph(norm):
     grad.neg_(), eps.mul_(0.5)
     graph.replay()
     assert_same_bits(out, ops.step(x, grad, eps=eps, norm=norm))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("layout", ["contiguous", "sliced"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_cuda_threads_that_take_several_packs(dtype, layout):
+    operands = create_operands((3, 3, 1400, 1400), dtype, "cuda")[:2]
+    assert_matches(*map(LAYOUTS[layout], operands), eps=torch.tensor([0.01, 0.1, 0.03]).cuda())

@@ -1,12 +1,15 @@
 """16-bit arithmetic never costs a success. bfloat16 is forced, so that any CPU can show it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from tests import assets
-from thundernna_ext import Attack, find_min_perturbation
+from thundernna_ext import Attack, attack, find_min_perturbation
 from thundernna_ext.engines import policy
+from thundernna_ext.runtime.stage import Stage
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +47,13 @@ def run_both(model, images, labels, **options):
     ],
     ids=lambda options: options["method"],
 )
-def test_no_success_is_lost_just_beyond_the_boundary(device, options):
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_no_success_is_lost_just_beyond_the_boundary(device, options, precision, monkeypatch):
+    monkeypatch.setattr(policy, "get_low_precisions", lambda *_: {precision})
     model, images, labels, distance = create_perceptron_case(device)
     low, full = run_both(model, images, labels, eps=1.02 * distance, **options)
-    assert "bfloat16" in low.precision and low.forward_passes.sum() < 4 * full.forward_passes.sum()
+    assert precision in low.precision.split(", ")
+    assert low.forward_passes.sum() < 4 * full.forward_passes.sum()
 
 
 def test_samples_far_from_the_boundary_stay_in_16_bits(device):
@@ -58,18 +64,19 @@ def test_samples_far_from_the_boundary_stay_in_16_bits(device):
 
 
 @pytest.mark.parametrize(("offset", "is_repeated"), [(0, False), (3, True)])
-def test_float16_is_repeated_only_if_its_error_matters(device, monkeypatch, offset, is_repeated):
+def test_without_a_verdict_float16_is_repeated_only_if_its_error_matters(
+    device, monkeypatch, offset, is_repeated
+):
     """An offset in the hidden layer, which the last one removes, costs float16 its precision.
     Every run ends just short of the boundary."""
     monkeypatch.setattr(policy, "get_low_precisions", lambda *_: {"float16"})
-    model, images, labels, _ = create_perceptron_case(device)
+    model, images, *_ = create_perceptron_case(device)
     model[1].bias.data += offset
     model[3].bias.data -= model[3].weight.data.sum(1) * offset
-    labels = model(images).argmax(1)
-    distance = find_min_perturbation(model, images, labels).distance
-    options = {"eps": 0.995 * distance, "method": "cosine_pgd", "engine": "fused"}
-    result = Attack(model, **options).run(images, labels)
-    assert ((result.gradient_passes > 10).sum() > 30) == is_repeated
+    distance = find_min_perturbation(model, images).distance
+    with mock.patch.object(Stage, "_repeat_", autospec=True, side_effect=Stage._repeat_) as repeat:
+        attack(model, images, eps=0.995 * distance, method="cosine_pgd", engine="fused")
+    assert (sum(call.args[2].sum() for call in repeat.call_args_list) > 30) == is_repeated
 
 
 @pytest.mark.parametrize("method", ["square", "fab"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from thundernna_ext.engines import policy, profile
 from thundernna_ext.models import ModelAdapter
@@ -12,6 +13,7 @@ from thundernna_ext.runtime import slots
 from thundernna_ext.runtime.cuda_graphs import GraphExecutor
 
 GPU = torch.device("cuda")
+HOST_READS = profile._HOST_SYNC_FUNCTIONS - {torch.Tensor.numpy}  # It always follows `cpu`.
 
 
 @dataclass
@@ -19,17 +21,13 @@ class WorkCounts:
     iteration_count: int = 0  # They run one after another.
     unreplayed_count: int = 0  # Of those, outside a graph.
     float32_gradient_count: int = 0  # Of those, with a gradient in full precision.
+    float32_query_count: int = 0  # Of those, without one.
     row_count: int = 0  # Active slots, summed over the iterations.
     # Outside the iterations and the model. Calls on host tensors count too.
     launch_count: int = 0
     host_read_count: int = 0
-    model_batch_sizes: list = field(default_factory=list)  # Of the caller's model's passes.
-
-
-class CallCounter(TorchFunctionMode):
-    def __init__(self, counts):
-        super().__init__()
-        self.counts, self.is_paused = counts, False
+    model_batch_sizes: list = field(default_factory=list)  # Of passes without a fast engine.
+    is_paused: bool = False
 
     @contextlib.contextmanager
     def pause(self):
@@ -39,21 +37,28 @@ class CallCounter(TorchFunctionMode):
         finally:
             self.is_paused = was_paused
 
+
+class LaunchCounter(TorchDispatchMode):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_launch = not (func.is_view or "empty" in func.name())
+        self.counts.launch_count += is_launch and not self.counts.is_paused
+        return func(*args, **(kwargs or {}))
+
+
+class ReadCounter(TorchFunctionMode):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if not self.is_paused:
-            is_indexing = func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-            self.counts.host_read_count += func in HOST_READS or (
-                is_indexing and profile._is_host_sync_index(args[1])
-            )
-            self.counts.launch_count += isinstance(result, torch.Tensor) and not result._is_view()
-        return result
-
-
-HOST_READS = {
-    getattr(torch.Tensor, name)
-    for name in ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__")
-}
+        is_indexing = func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+        is_read = func in HOST_READS or (is_indexing and profile._is_host_sync_index(args[1]))
+        self.counts.host_read_count += is_read and not self.counts.is_paused
+        return func(*args, **(kwargs or {}))
 
 
 def use_gpu_policies(monkeypatch, work_factor):
@@ -66,8 +71,7 @@ def use_gpu_policies(monkeypatch, work_factor):
 
 def count_work(monkeypatch, function):
     """Return the result of `function` and its counts."""
-    counts = WorkCounts()
-    counter, create_executor = CallCounter(counts), slots.SlotLoop._create_executor
+    counts, create_executor = WorkCounts(), slots.SlotLoop._create_executor
 
     def create_counted_executor(loop):
         executor = create_executor(loop)
@@ -75,10 +79,11 @@ def count_work(monkeypatch, function):
         is_float32 = not loop.context.engines.is_low_precision
 
         def count_iteration(run, has_gradient):
-            with counter.pause():
+            with counts.pause():
                 counts.iteration_count += 1
                 counts.unreplayed_count += not executor.is_state_reused
                 counts.float32_gradient_count += is_float32 and has_gradient
+                counts.float32_query_count += is_float32 and not has_gradient
                 counts.row_count += int(executor.state.active_mask.sum())
                 run()
 
@@ -93,13 +98,13 @@ def count_work(monkeypatch, function):
     capture, run_model = GraphExecutor._capture, ModelAdapter.run_model
 
     def run_counted_model(adapter, x, *arguments, **keywords):
-        counts.model_batch_sizes += [] if counter.is_paused else [len(x)]
-        with counter.pause():
+        counts.model_batch_sizes += [len(x)] if type(x) is torch.Tensor else []
+        with counts.pause():
             return run_model(adapter, x, *arguments, **keywords)
 
     with monkeypatch.context() as patch:
         patch.setattr(slots.SlotLoop, "_create_executor", create_counted_executor)
-        patch.setattr(GraphExecutor, "_capture", counter.pause()(capture))
+        patch.setattr(GraphExecutor, "_capture", counts.pause()(capture))
         patch.setattr(ModelAdapter, "run_model", run_counted_model)
-        with counter:
+        with LaunchCounter(counts), ReadCounter(counts):
             return function(), counts

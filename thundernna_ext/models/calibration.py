@@ -21,11 +21,8 @@ from .spec import Activation
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
 _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
-# These keep a value unbounded. SqueezeNet's head is a convolution, a ReLU and a mean.
-_UNBOUNDED_GRAD_NODES = (
-    *("ViewBackward", "SqueezeBackward", "ToCopyBackward"),
-    *("ReluBackward", "MeanBackward", "AsStridedBackward"),
-)
+_VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
+_POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
 _LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
 
 
@@ -42,11 +39,18 @@ def _may_be_probabilities(low: float, high: float) -> bool:
     return high <= _TOLERANCE or (low >= -_TOLERANCE and high <= 1 + _TOLERANCE)
 
 
+def _skip_nodes(node: Any, names: tuple[str, ...]) -> Any:
+    while node is not None and node.name().startswith(names):
+        node = node.next_functions[0][0]
+    return node
+
+
 def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     """The test that needs no further pass."""
-    node = scores.grad_fn
-    while node is not None and node.name().startswith(_UNBOUNDED_GRAD_NODES):
-        node = node.next_functions[0][0]
+    node = _skip_nodes(scores.grad_fn, _VIEW_GRAD_NODES)
+    pooled = _skip_nodes(node, _POOLING_GRAD_NODES)
+    if pooled is not None and pooled.name().startswith("ReluBackward"):  # As in SqueezeNet's head.
+        node = pooled.next_functions[0][0]
     if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 2 if is_binary else 3]):
         return True
     return not scores.numel() or not _may_be_probabilities(*_get_range(scores))

@@ -18,7 +18,8 @@ from .slots import SlotLoop
 # plus a multiple of the largest error that the engine's logits showed beside the model's.
 _NEAR_BOUNDARY_FRACTIONS = {"bfloat16": 0.2, "mixed": 0.2, "float16": 0.02}
 _ERROR_MULTIPLE = 4
-# float16 has the mantissa of TF32. An error under this fraction of the progress decides nothing.
+# float16 has the mantissa of TF32. Without a verdict, an error under this fraction of the progress
+# is not worth a repetition.
 _NEGLIGIBLE_FLOAT16_ERROR = 0.01
 
 
@@ -90,7 +91,7 @@ class Stage:
         progress = (margin - outcome.initial_margin).clamp_min(0)
         tolerance = _NEAR_BOUNDARY_FRACTIONS[engines.precision] * progress
         tolerance += _ERROR_MULTIPLE * (error := engines.get_output_error())
-        if engines.precision == "float16":
+        if engines.precision == "float16" and outcome.verdict is None:
             tolerance *= error > _NEGLIGIBLE_FLOAT16_ERROR * progress
         if outcome.verdict is None or self.context.has_own_scores:
             return (margin.abs() < tolerance) & (outcome.verdict is None or ~outcome.success)

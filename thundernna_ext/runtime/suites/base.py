@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.batch import concatenate
+from ...core.batch import concatenate, find_indices
 from ...core.objectives.classification import get_classes
 from ...core.options import AttackOptions
 from ...core.oracle import LossVariant
@@ -106,10 +106,16 @@ class SuiteState:
                 self.context.notes[note], group = None, {}
             indices = {k: self.context.find_rows(is_selected[k]) for k in group}
             parts = self._run_together(steering, samples, group, indices, changes) if group else {}
-            for k, part in parts.items():
-                can_update = (is_selected[k] & ~self.outcome.success)[indices[k]]
-                self._merge_(name, indices[k], part, steering, can_update)
-            results += [(indices[k], parts[k]) if k in parts else None for k in range(count)]
+            for k in range(count):
+                index, part = indices.get(k), parts.get(k)
+                if index is None or part is None:
+                    results.append(None)
+                    continue
+                if k != min(parts):  # In turn, it would not have run on an earlier run's successes.
+                    rows = find_indices(~self.outcome.success[index])
+                    index, part = index[rows], part.select(rows)
+                self._merge_(name, index, part, steering, is_selected[k, index])
+                results.append((index, part))
             self.stage_count += count  # Also for skipped runs, so no sample affects another's seed.
         return results
 
