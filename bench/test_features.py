@@ -163,7 +163,7 @@ def test_features(device, scale_count, record, feature, interface, size):
     elif interface == "adversarial_loss":
         output.backward()
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-        small_eps = 0 if feature == "uint8" else eps / 1000  # Under one level is refused.
+        small_eps = 0 if feature == "uint8" or isinstance(eps, int) else eps / 1000  # Whole units.
         baselines = [create_call(interface, model, *b, small_eps, options)() for b in batches]
         assert sum(outputs) > sum(baselines)
     else:
