@@ -85,7 +85,7 @@ TABLES = {
         "Probe": "probe.seconds",
         "Probe %": "probe.percent",
     },
-    "interfaces": {**PGD_SPEED, "First call, ours": "ours.first_seconds"},
+    "interfaces": {"Speed-up, `{}`": "torchattacks.speedup"},
     "features": {
         "First call": "ours.first_seconds",
         "Later calls": "ours.seconds",
@@ -220,6 +220,8 @@ TABLES = {
     "linear_curve": EXACTNESS,
     "diff": define_pair_columns("p_value", "p-value", "scipy", "SciPy"),
 }
+# benchmark -> the field of its case whose values become columns, through the titles' `{}`.
+PIVOTS = {"interfaces": "interface"}
 
 
 def format_value(value, metric):
@@ -252,8 +254,11 @@ def format_tables(records, benchmark, previous_text=""):
     machines = defaultdict(dict)
     for record in records:
         if record.get("benchmark") == benchmark:
-            cells = format_cells(record, TABLES[benchmark])
-            machines[record["machine"]][json.dumps(record["case"])] = cells
+            case = dict(record["case"])
+            pivot = case.pop(PIVOTS.get(benchmark), None)
+            columns = {title.format(pivot): path for title, path in TABLES[benchmark].items()}
+            row = machines[record["machine"]].setdefault(json.dumps(case), {})
+            row |= format_cells(record | {"case": case}, columns)
     tables = {match[1]: match[0] for match in MACHINE_TABLE.finditer(previous_text)}
     for machine, cases in machines.items():
         rows = list(cases.values())
