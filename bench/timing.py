@@ -51,7 +51,7 @@ def measure_kernel_seconds(function):
     """Return how long the GPU runs kernels and copies during one call."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         time_call(function, "cuda")
-    events = profiler.profiler.kineto_results.events()  # `profiler.events()` takes minutes.
+    events = profiler.profiler.kineto_results.events()  # `profiler.events()` also builds a tree.
     return sum(e.duration_ns() for e in events if e.device_type() == DeviceType.CUDA) / 1e9
 
 

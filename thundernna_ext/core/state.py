@@ -33,9 +33,7 @@ class Samples(TensorBatch):
     clean_verdict: Verification | None = None
     row: Tensor | None = None  # In the call, if it has `max_queries`.
     clean_output: Any = None  # The model's output for `images`, if this call has it already.
-    seed_key: Tensor | None = (
-        None  # int64: replaces the stage's, whose rows may be of several runs.
-    )
+    seed_key: Tensor | None = None  # int64: replaces the stage's, so that rows can differ in it.
     loss_index: Tensor | None = None  # In the stage's losses, if it has several.
 
     def __len__(self) -> int:

@@ -115,7 +115,7 @@ class SlotLoop:
         engine, validate = context.engines.engine, context.verifier.validate_output
         variants = {
             loss: options.create_objective(self.objective.targeted, loss.name)
-            for loss in (self.losses if len(self.losses) > 1 else ())
+            for loss in self.losses
         }
         oracle = LossOracle(
             engine, self.objective, context.codec, validate, self.eot_samples, variants

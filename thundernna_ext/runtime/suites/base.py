@@ -129,13 +129,13 @@ class SuiteState:
     ) -> dict[int, Outcome]:
         """One stage with a row for each run and sample. Keys are offsets to `stage_count`."""
         losses = tuple(dict.fromkeys(run.get_loss_variant() for run in runs.values()))
-        parts = []
+        variants, parts = losses if len(losses) > 1 else (), []
         for offset, run in runs.items():
             part = replace(samples, target_classes=run.target_classes).select(indices[offset])
             zeros = torch.zeros_like(indices[offset])
             part.seed_key = zeros + self.context.get_seed_key(self.stage_count + 1 + offset)
-            if len(losses) > 1:
-                part.loss_index = zeros + losses.index(run.get_loss_variant())
+            if variants:
+                part.loss_index = zeros + variants.index(run.get_loss_variant())
             if run.target_classes is None and any(loss.has_target for loss in losses):
                 part.target_classes = zeros
             parts.append(part)
@@ -145,8 +145,9 @@ class SuiteState:
         options = replace(
             self.context.options, early_stop=not self.verifier.is_randomized, **changes
         )
+        samples = concatenate(parts)
         outcome = Stage(
-            steering, options, concatenate(parts), quorum=_SEARCH_QUORUM, losses=losses, **settings
+            steering, options, samples, quorum=_SEARCH_QUORUM, losses=variants, **settings
         ).run()
         ranges = pairwise(accumulate(map(len, parts), initial=0))
         return {k: outcome.select(slice(*rows)) for k, rows in zip(runs, ranges, strict=True)}
