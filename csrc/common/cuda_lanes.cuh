@@ -60,13 +60,15 @@ struct Lanes {
   template <typename E>
   static HOST_DEVICE_INLINE void convert(const void* from, Value* to) {
     const Pack<E> pack = *static_cast<const Pack<E>*>(from);
-    UNROLL for (int i = 0; i < kCount; ++i) to[i] = Value(pack.elements[i]);
+    UNROLL
+    for (int i = 0; i < kCount; ++i) to[i] = Value(pack.elements[i]);
   }
 
   template <typename E>
   static HOST_DEVICE_INLINE void convert_back(void* to, const Value* from) {
     Pack<E> pack;
-    UNROLL for (int i = 0; i < kCount; ++i) pack.elements[i] = E(from[i]);
+    UNROLL
+    for (int i = 0; i < kCount; ++i) pack.elements[i] = E(from[i]);
     *static_cast<Pack<E>*>(to) = pack;
   }
 };

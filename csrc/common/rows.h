@@ -28,7 +28,8 @@ struct Group {
 
   template <typename Body>
   KERNEL_INLINE void for_each(int64_t begin, int64_t end, const Body& body) const {
-    NO_UNROLL for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) body(i);
+    NO_UNROLL
+    for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) body(i);
   }
 
   template <typename R, typename Body>
@@ -48,13 +49,14 @@ struct Group {
                          const Combine& combine) const {
     __shared__ R partials[kMaxGroupSize / kWarp];
     for_each(begin, end, [&](int64_t i) { value = combine(value, R(body(i))); });
-    NO_UNROLL for (int gap = kWarp / 2; gap > 0; gap /= 2) value =
-        combine(value, __shfl_xor_sync(~0u, value, gap));
+    NO_UNROLL
+    for (int gap = kWarp / 2; gap > 0; gap /= 2)
+      value = combine(value, __shfl_xor_sync(~0u, value, gap));
     if (threadIdx.x % kWarp == 0) partials[threadIdx.x / kWarp] = value;
     __syncthreads();
     value = partials[0];
-    NO_UNROLL for (int warp = 1; warp < blockDim.x / kWarp; ++warp) value =
-        combine(value, partials[warp]);
+    NO_UNROLL
+    for (int warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, partials[warp]);
     __syncthreads();
     return value;
   }

@@ -86,15 +86,18 @@ KERNEL_INLINE void activate_lanes(const ActivationArguments& arguments, int64_t 
   L::load(static_cast<const T*>(arguments.x) + index, z);
   if constexpr (kIsBackward) L::load(static_cast<const T*>(arguments.grad) + index, grad);
   if (arguments.affine) {
-    UNROLL for (int i = 0; i < L::kCount; i += F::kCount) {
+    UNROLL
+    for (int i = 0; i < L::kCount; i += F::kCount) {
       F::load(arguments.affine + channel + i, scale + i);
       F::load(arguments.affine + arguments.channel_count + channel + i, shift + i);
     }
-    UNROLL for (int i = 0; i < L::kCount; ++i) {
+    UNROLL
+    for (int i = 0; i < L::kCount; ++i) {
       z[i] = multiply_add(z[i], scale[i], shift[i]), grad[i] *= scale[i];
     }
   }
-  UNROLL for (int i = 0; i < L::kCount; ++i) z[i] = activate<L, kKind, kIsBackward>(z[i], grad[i]);
+  UNROLL
+  for (int i = 0; i < L::kCount; ++i) z[i] = activate<L, kKind, kIsBackward>(z[i], grad[i]);
   L::store(static_cast<T*>(arguments.out) + index, z);
 }
 

@@ -33,7 +33,8 @@ struct PoolForward {
                                                int column, int channel) {
     using T = typename L::Storage;
     typename L::Value best[L::kCount], argmax[L::kCount], value[L::kCount];
-    UNROLL for (int i = 0; i < L::kCount; ++i) {
+    UNROLL
+    for (int i = 0; i < L::kCount; ++i) {
       best[i] = L::fill(pool.relu ? 0 : -INFINITY), argmax[i] = L::fill(kNoIndex);
     }
     const int top = row * pool.stride - pool.padding, left = column * pool.stride - pool.padding;
@@ -42,7 +43,8 @@ struct PoolForward {
         L::load(static_cast<const T*>(pool.input) + pool.get_input_offset(sample, y, x, channel),
                 value);
         auto window_index = L::fill((y - top) * pool.kernel + x - left);
-        UNROLL for (int i = 0; i < L::kCount; ++i) {
+        UNROLL
+        for (int i = 0; i < L::kCount; ++i) {
           auto is_larger = (value[i] > best[i]) | (value[i] != value[i]);
           best[i] = is_larger ? value[i] : best[i];
           argmax[i] = is_larger ? window_index : argmax[i];
@@ -75,7 +77,8 @@ struct PoolBackward {
         L::load(static_cast<const T*>(pool.output) + offset, grad);
         L::load_bytes(pool.indices + offset, argmax);
         auto window_index = L::fill(dy * pool.kernel + dx);
-        UNROLL for (int i = 0; i < L::kCount; ++i) {
+        UNROLL
+        for (int i = 0; i < L::kCount; ++i) {
           sum[i] = argmax[i] == window_index ? sum[i] + grad[i] : sum[i];
         }
       }

@@ -49,7 +49,8 @@ __global__ void linf_kernel(const __grid_constant__ Plan plan) {
     for (int64_t index = get_thread_index() * L::kCount; index < plan.inner;
          index += threads * L::kCount) {
       Elements<L> e(plan, sample, index);
-      UNROLL for (int i = 0; i < L::kCount; ++i) {
+      UNROLL
+      for (int i = 0; i < L::kCount; ++i) {
         e.x[i] = step_linf<L>(e.x[i], e.grad[i], e.origin[i], limits);
       }
       e.store(plan, sample, index);
@@ -75,7 +76,8 @@ __global__ void moments_kernel(const __grid_constant__ Plan plan, Moments<double
     for (int64_t index = get_thread_index() * L::kCount; index < plan.inner;
          index += threads * L::kCount) {
       const Elements<L> e(plan, sample, index);
-      UNROLL for (int i = 0; i < L::kCount; ++i) {
+      UNROLL
+      for (int i = 0; i < L::kCount; ++i) {
         sums.add(replace_nonfinite<L>(e.grad[i]), e.x[i] - e.origin[i]);
       }
     }
@@ -89,14 +91,15 @@ __global__ void l2_kernel(const __grid_constant__ Plan plan, const Moments<doubl
   const int64_t threads = int64_t(gridDim.x) * kThreads, warps = threads / kWarp;
   for (int64_t sample = blockIdx.y; sample < plan.samples; sample += gridDim.y) {
     Moments<double> sums;
-    NO_UNROLL for (int i = threadIdx.x % kWarp; i < warps; i += kWarp) sums +=
-        partial[sample * warps + i];
+    NO_UNROLL
+    for (int i = threadIdx.x % kWarp; i < warps; i += kWarp) sums += partial[sample * warps + i];
     const auto limits = plan.limits<typename L::Value>(sample);
     const auto blend = compute_blend(reduce_warp(sums), limits);
     for (int64_t index = get_thread_index() * L::kCount; index < plan.inner;
          index += threads * L::kCount) {
       Elements<L> e(plan, sample, index);
-      UNROLL for (int i = 0; i < L::kCount; ++i) {
+      UNROLL
+      for (int i = 0; i < L::kCount; ++i) {
         e.x[i] = step_l2<L>(e.x[i], e.grad[i], e.origin[i], blend, limits);
       }
       e.store(plan, sample, index);

@@ -43,7 +43,8 @@ struct Plan {
   HOST_DEVICE_INLINE int64_t offset(const Operand& operand, int64_t sample, int64_t index) const {
     int64_t element_offset = sample * operand.sample_stride;
     if (kKnownDense || operand.dense) return element_offset + index;
-    NO_UNROLL for (int dim = 0; dim < dims - 1; ++dim) {
+    NO_UNROLL
+    for (int dim = 0; dim < dims - 1; ++dim) {
       int64_t rest = index / sizes[dim];
       element_offset += (index - rest * sizes[dim]) * operand.strides[dim];
       index = rest;
