@@ -83,6 +83,25 @@ def test_two_columns_from_one_sigmoid_give_log_probabilities(binary_case):
     torch.testing.assert_close(ModelAdapter(head, x)(x).exp(), head(x))
 
 
+@pytest.mark.parametrize("task", ["multilabel", "segmentation"])
+@pytest.mark.parametrize("label_count", [1, 3])
+def test_blurred_probabilities_stay_probabilities(task, label_count):
+    torch.manual_seed(0)
+    kernel = torch.full((label_count, 1, 3, 3), 1 / 9)
+
+    def blur(logits):
+        maps = functional.conv2d(logits.sigmoid(), kernel, groups=label_count)
+        return maps.mean((2, 3)) if task == "multilabel" else maps
+
+    model, x = WrappedModel(nn.Conv2d(3, label_count, 3), after=blur), torch.rand(8, 3, 6, 6)
+    result = Attack(model, eps=0.5, method="pgd", task=task, seed=0).run(x)
+    scores = model(result.adversarial)
+    is_multiclass = task == "segmentation" and label_count > 1
+    expected = scores.argmax(1) if is_multiclass else (scores > 0.5).squeeze(1)
+    assert torch.equal(result.predictions.flatten().long(), expected.flatten().long())
+    assert result.success.all()
+
+
 def test_ties_are_broken_as_the_model_breaks_them():
     x = torch.tensor([[3.0, 5.0, -1.0], [0.2, 0.7, -4.0]])
     assert ModelAdapter(nn.Hardtanh(0, 1), x)(x).argmax(1).tolist() == [0, 1]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .head import ACTIVATIONS
-from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name
+from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name, iterate_tensors
 from .spec import Activation
 
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
@@ -23,6 +23,7 @@ _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
 _VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
 _POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
+# Only the first proves a binary logit, since a convolution may blur probabilities.
 _LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
 
 
@@ -51,7 +52,7 @@ def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     pooled = _skip_nodes(node, _POOLING_GRAD_NODES)
     if pooled is not None and pooled.name().startswith("ReluBackward"):  # As in SqueezeNet's head.
         node = pooled.next_functions[0][0]
-    if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 2 if is_binary else 3]):
+    if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 1 if is_binary else 3]):
         return True
     return not scores.numel() or not _may_be_probabilities(*_get_range(scores))
 
@@ -66,16 +67,21 @@ def validate_probabilities(scores: Tensor) -> None:
 
 
 class _ExtremeLayers(TorchFunctionMode):
-    """Replaces every layer's output by columns that alternate between `value` and `-value`."""
+    """Replaces every layer's output by columns that alternate between `value` and `-value`. A
+    nonnegative sum of activations, such as a blur of probabilities, stays: it has no sign."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
         self.value, self.is_squashed = value, False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, (name, _) = func(*args, **kwargs or {}), get_operation_name(func, kwargs or {})
+        kwargs = kwargs or {}
+        result, (name, _) = func(*args, **kwargs), get_operation_name(func, kwargs)
         self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
         if name in AFFINE_LAYERS and result.dim() > 1:
+            operands = iterate_tensors([*args, *kwargs.values()])
+            if self.is_squashed and all((each >= 0).all() for each in operands):
+                return result
             result, self.is_squashed = torch.full_like(result, self.value), False
             result[:, 1::2] *= -1
         return result
