@@ -10,22 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import toys
 from thundernna_ext import attack
 from thundernna_ext.engines.eager import AutogradEngine
+from thundernna_ext.engines.profile import _HOST_SYNC_FUNCTIONS
 from thundernna_ext.runtime.executor import Executor
-
-READS = {
-    "item",
-    "tolist",
-    "numpy",
-    "cpu",
-    "nonzero",
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-    "tensor",
-    "as_tensor",
-    "new_tensor",
-}
 
 
 class CallCounter(TorchDispatchMode):
@@ -44,7 +30,7 @@ class ReadCounter(TorchFunctionMode):
         self.reads = reads
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.reads.update({func.__name__} & READS)
+        self.reads.update({func} & _HOST_SYNC_FUNCTIONS)
         return func(*args, **(kwargs or {}))
 
 

@@ -100,22 +100,21 @@ class SuiteState:
             row_counts = is_selected.sum(1).tolist()
             capacity = min(steering.engines.chunk_size, _MAX_SHARED_ROW_COUNT)
             count = max(bisect_right(list(accumulate(row_counts)), capacity), 1)
-            group = {k: pending[k] for k in range(count) if row_counts[k]}
-            if group and not METHODS[changes["method"]].supports_norm(threat_model_type):
+            indices = {
+                k: self.context.find_rows(is_selected[k]) for k in range(count) if row_counts[k]
+            }
+            if indices and not METHODS[changes["method"]].supports_norm(threat_model_type):
                 note = f"The stage {name!r} was left out: it does not support this norm."
-                self.context.notes[note], group = None, {}
-            indices = {k: self.context.find_rows(is_selected[k]) for k in group}
-            parts = self._run_together(steering, samples, group, indices, changes) if group else {}
-            for k in range(count):
-                index, part = indices.get(k), parts.get(k)
-                if index is None or part is None:
-                    results.append(None)
-                    continue
-                if k != min(parts):  # In turn, it would not have run on an earlier run's successes.
+                self.context.notes[note], indices = None, {}
+            offset = len(results)
+            results += [None] * count
+            for k, part in self._run_together(steering, samples, pending, indices, changes).items():
+                index = indices[k]
+                if k != min(indices):  # In turn, it would have skipped an earlier run's successes.
                     rows = find_indices(~self.outcome.success[index])
                     index, part = index[rows], part.select(rows)
                 self._merge_(name, index, part, steering, is_selected[k, index])
-                results.append((index, part))
+                results[offset + k] = index, part
             self.stage_count += count  # Also for skipped runs, so no sample affects another's seed.
         return results
 
@@ -123,16 +122,18 @@ class SuiteState:
         self,
         steering: AttackContext,
         samples: Samples,
-        runs: dict[int, Run],
+        runs: Sequence[Run],
         indices: dict[int, Tensor],
         changes: dict[str, Any],
     ) -> dict[int, Outcome]:
-        """One stage with a row for each run and sample. Keys are offsets to `stage_count`."""
-        losses = tuple(dict.fromkeys(run.get_loss_variant() for run in runs.values()))
+        """One stage with a row for each run and sample. Keys are offsets into `runs`."""
+        if not indices:
+            return {}
+        losses = tuple(dict.fromkeys(runs[offset].get_loss_variant() for offset in indices))
         variants, parts = losses if len(losses) > 1 else (), []
-        for offset, run in runs.items():
-            part = replace(samples, target_classes=run.target_classes).select(indices[offset])
-            zeros = torch.zeros_like(indices[offset])
+        for offset, index in indices.items():
+            run, zeros = runs[offset], torch.zeros_like(index)
+            part = replace(samples, target_classes=run.target_classes).select(index)
             part.seed_key = zeros + self.context.get_seed_key(self.stage_count + 1 + offset)
             if variants:
                 part.loss_index = zeros + variants.index(run.get_loss_variant())
@@ -150,7 +151,7 @@ class SuiteState:
             steering, options, samples, quorum=_SEARCH_QUORUM, losses=variants, **settings
         ).run()
         ranges = pairwise(accumulate(map(len, parts), initial=0))
-        return {k: outcome.select(slice(*rows)) for k, rows in zip(runs, ranges, strict=True)}
+        return {k: outcome.select(slice(*rows)) for k, rows in zip(indices, ranges, strict=True)}
 
     def _merge_(
         self, name: str, index: Tensor, result: Outcome, steering: AttackContext, can_update: Tensor
