@@ -33,8 +33,11 @@ def test_whole_attacks(device, scale_count, seconds, network, size, steps):
 
 @pytest.mark.parametrize("network", HELD_OUT_NETWORKS)
 def test_held_out_networks(device, scale_count, seconds, network):
+    """The ratios are near 1, so every network gets three rounds."""
     workload = load_workload(network, scale_count(64 if device == "cuda" else 16), device)
-    compare_attacks(workload, 10, device, seconds, "held_out_networks")
+    compare_attacks(
+        workload, 10, device, seconds * (30 if device == "cpu" else 1), "held_out_networks"
+    )
 
 
 @pytest.mark.parametrize("batch_size", [1, 16, 256, 4096])
