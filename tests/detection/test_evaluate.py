@@ -185,3 +185,16 @@ def test_what_would_overstate_the_precision_is_refused(cells):
         evaluate_union(model, loader, {"linf": 0.1, "l2": 1}, task="detection")
     with pytest.raises(ValueError, match="No image has an object"):
         evaluate(model, [(cells[1][2:], cells[2][2:])], budgets=0.1, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("norm", "eps", "method"),
+    [("linf", 0.1, "cosine_pgd"), ("l2", 1, "cosine_pgd"), ("l1", 9, "apgd"), ("l0", 9, "apgd")],
+)
+def test_the_default_method_suits_the_norm(norm, eps, method):
+    images = torch.full((1, 3, 8, 8), 0.4)
+    images[:, 0] = 0.52
+    options = {"budgets": eps, "norm": norm, "task": "detection"}
+    result = evaluate(detectors.CellDetector(), [(images,)], **options)
+    assert (result.settings["method"], result.settings["steps"]) == (method, 100)
+    assert result.fooled[eps] == result.correct == 1

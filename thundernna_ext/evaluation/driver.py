@@ -14,6 +14,7 @@ from ..core.batch import find_indices, select_rows
 from ..core.model_kwargs import ModelKwargs
 from ..core.objectives import OBJECTIVES
 from ..core.options import AttackOptions
+from ..core.threat_models import THREAT_MODELS
 from ..min_perturbation import find_min_perturbation
 from ..models import ModelSession
 from ..runtime.audit import FollowUp, Survivors, run_audit, run_unbounded_attack
@@ -264,9 +265,13 @@ def evaluate_threats(
 
 
 def _get_default_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The cascade ranks points by margin, so the tasks that have none use APGD."""
+    """The cascade ranks points by margin, so the tasks that have none use one method."""
     objective = OBJECTIVES.get(options.get("task", AttackOptions.task))
     if "method" in options or objective is None or not objective.is_graded:
         return {"method": "cascade"}
     stops_early = "is_adversarial" in options and not objective.has_dataset_metric
+    norm = THREAT_MODELS.get(options.get("norm", AttackOptions.norm))
+    if objective.output_kind == "detection" and norm and not (norm.is_sparse or norm.is_discrete):
+        # As strong as APGD at 100 steps, and on DETR far stronger if the caller takes ten.
+        return {"method": "cosine_pgd", "steps": 100}
     return {"method": "apgd", "early_stop": stops_early}
