@@ -3,8 +3,8 @@
 import pytest
 from PIL import Image
 
-from tests.evaluation.test_distributed import torchrun
 from tests.models.conftest import shorten_cascade  # noqa: F401
+from tests.ranks import run_on_two_ranks
 from tests.runtime import cliff
 from thundernna_ext import evaluate
 from thundernna_ext.cli import follow_ups, pipeline
@@ -56,10 +56,7 @@ def test_each_threat_has_its_own_audit_in_any_run(run_cli, cliff_directory, tmp_
         path.unlink()
     arguments = "evaluate", cliff_directory, *CLIFF[:2], "--steps", "10", "--save-images"
     arguments += "--threat", "l2:0.01", "linf:8/255"
-    run = torchrun(
-        "-m", "thundernna_ext.cli", *arguments, "--device=cpu", "--out", tmp_path / "two"
-    )
-    assert run.returncode == 0, run.stderr
+    run_on_two_ranks("thundernna_ext.cli", *arguments, "--device=cpu", "--out", tmp_path / "two")
     expected = CommandRun(0, tmp_path / "two", "")
     assert [each["audit"]["escalated"] for each in expected.results["norms"].values()] == [0, 1]
     assert expected.results["worst_case"]["robust"] == 6

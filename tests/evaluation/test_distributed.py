@@ -1,7 +1,6 @@
 """Two real processes on gloo. torchrun runs this very file as their script."""
 
 import pickle
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from tests.evaluation.test_evaluate import create_loader, create_problem
+from tests.ranks import run_on_two_ranks
 from tests.runtime.cliff import EPS, create_cliff_model, create_samples
 from thundernna_ext import evaluate, evaluate_union
 from thundernna_ext.evaluation import distributed
@@ -21,14 +21,6 @@ from thundernna_ext.evaluation import distributed
 # One short step from a random start: the totals depend on every sample's own seed.
 SEEDED = {"budgets": [0.05, 0.1], "method": "pgd", "steps": 1, "step_size": 0.02}
 AUDITED = {"budgets": [EPS], "steps": 10}
-
-
-def torchrun(*arguments):
-    """Runs two ranks on this machine."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", *map(str, arguments)]
-    root = Path(__file__).parents[2]
-    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=240)
 
 
 def run_evaluations(rank, size):
@@ -84,8 +76,7 @@ def run_evaluations(rank, size):
 
 
 def test_two_ranks_count_every_sample_once(tmp_path):
-    run = torchrun("-m", "tests.evaluation.test_distributed", tmp_path)
-    assert run.returncode == 0, run.stderr
+    run_on_two_ranks("tests.evaluation.test_distributed", tmp_path)
     alone = run_evaluations(0, 1)
     assert [alone[name].samples for name in ("shuffled", "padded", "subset")] == [101, 101, 37]
     assert alone["audit"].robust[EPS] == 33 and alone["audit"].audit.escalated

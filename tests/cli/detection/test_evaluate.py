@@ -1,13 +1,11 @@
 import json
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from tests.ranks import run_on_two_ranks
 from thundernna_ext.cli.detection import command
 
 from ..conftest import load_pixels, read_tree
@@ -49,21 +47,9 @@ def test_fastestdet_on_coco(run_cli, data_dir):
 
 def test_two_processes_write_the_same_files(run_detector, tmp_path):
     single = run_detector()
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    # Forked ranks inherit the launcher's import of torch, which is most of their startup time.
-    (tmp_path / "main.py").write_text("from thundernna_ext.cli import main\nassert main() == 0")
-    words = [
-        "--start-method=fork",
-        "--run-path",
-        "main.py",
-        "evaluate",
-        "in",
-        "--labels",
-        "instances.json",
-    ]
+    words = ["evaluate", tmp_path / "in", "--labels", tmp_path / "instances.json"]
     words += ["--model", get_model_spec(), "--eps", "4/255", "--steps", "2", "--device", "cpu"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([*launcher, *words, "--out", "two"], check=True, cwd=tmp_path, env=environment)
+    run_on_two_ranks("thundernna_ext.cli", *words, "--out", tmp_path / "two")
     results = json.loads((tmp_path / "two" / "results.json").read_text())
     assert results["run"]["processes"] == 2
     for key in "clean_ap", "budgets", "files":
