@@ -85,7 +85,8 @@ class StoredSurvivors:
 
     def list_survivors(self) -> np.ndarray:
         parts = [entry.survivors[self.evaluator_index] for entry in self.store.entries]
-        return np.stack([self._gather([each[row] for each in parts]) for row in (0, 1)])
+        rows = [self._gather([each[row] for each in parts]) for row in (0, 1)]
+        return np.stack(rows)
 
     def attack(self, follow_up: FollowUp, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         store, index = self.store, self.evaluator_index

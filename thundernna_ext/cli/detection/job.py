@@ -142,7 +142,8 @@ class DetectionJob(Job):
     def create_labels(self, index: int, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         """The objects that the model can detect in an input of `size`, as (height, width)."""
         rows, classes = self.annotations.objects[index], self.category_map.classes
-        rows = rows[np.isin(rows[:, CLASS_COLUMN], list(classes))]
+        is_mapped = np.isin(rows[:, CLASS_COLUMN], list(classes))
+        rows = rows[is_mapped]
         boxes = rows[:, :4] * self._get_scales(index, size)
         is_visible = (boxes[:, :2] < size[::-1]).all(1) & (boxes[:, 2:] > 1).all(1)
         labels = np.array([classes[each] for each in rows[:, CLASS_COLUMN]])
@@ -152,7 +153,8 @@ class DetectionJob(Job):
     def convert_detections(self, index: int, size: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
         """To the annotations' coordinates and categories. Other classes do not count in AP."""
         categories = {value: key for key, value in self.category_map.classes.items()}
-        rows = rows[np.isin(rows[:, CLASS_COLUMN], list(categories))]
+        is_mapped = np.isin(rows[:, CLASS_COLUMN], list(categories))
+        rows = rows[is_mapped]
         rows[:, :4] /= self._get_scales(index, size)
         rows[:, CLASS_COLUMN] = [categories[each] for each in rows[:, CLASS_COLUMN]]
         return rows

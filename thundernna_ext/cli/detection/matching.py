@@ -47,4 +47,6 @@ def assign_detections(
 
 def convert_to_bbox(rows: np.ndarray) -> np.ndarray:
     """From packed rows to COCO's x, y, width and height."""
-    return np.hstack([rows[:, :2], rows[:, 2:4].astype(np.float64) - rows[:, :2]])
+    boxes = rows[:, :4].astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    return boxes

@@ -327,7 +327,8 @@ def tune(module: Any, trials: int, store: Path) -> bool:
     kernels = list(_kernels(module).values())
     flops = [s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": k})) for k in kernels]
     work = np.cumsum([0, *flops])
-    shares = np.diff(np.round(trials * work / max(work[-1], 1))).astype(int).tolist()
+    boundaries = np.round(trials * work / max(work[-1], 1))
+    shares = np.diff(boundaries).astype(int).tolist()
     done, ran = 0, False
     for kernel, share in zip(kernels, shares, strict=True):
         path, spent, best = _stored(kernel, store)
