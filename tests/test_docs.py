@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch
 
 from bench import tables
 from tests import assets
+from tests.ranks import run_on_two_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,7 +74,24 @@ def test_performance_tables_keep_machines_apart_and_show_the_latest_record():
     assert filled == f"<!-- table: first_call -->\n{expected}<!-- end -->"
     assert tables.fill_tables(filled, records[-1:]) == filled == tables.fill_tables(filled, [])
     names = {match[2] for match in tables.MARKER.finditer(tables.PAGE.read_text("utf-8"))}
-    assert names <= tables.TABLES.keys()
+    assert names <= {*tables.TABLES, "comparisons"}
+
+
+def test_a_comparison_replaces_its_own_row_only():
+    def create_record(benchmark, peer, seconds):
+        contenders = {"ours": {"seconds": seconds, "ap": 0.5}, peer: {"seconds": 4.0, "ap": 16.0}}
+        case = {"batch": 8, "network": "detr"}
+        return {"benchmark": benchmark, "machine": "A", "case": case, "contenders": contenders}
+
+    text, trades = "<!-- table: comparisons -->\n<!-- end -->", ("trades", "handwritten")
+    for record in (*trades, 3.0), ("detr", "art", 2.0), (*trades, 1.0):
+        text = tables.fill_tables(text, [create_record(*record)])
+    assert text.splitlines()[3:-2] == [
+        "| Work | Peer | Time, ours | Time, peer | Strength | Ours | Peer's |",
+        "|---|---|---|---|---|---|---|",
+        "| TRADES step, batch 8 | Hand-written | 1 s | 4 s |  |  |  |",
+        "| Detection, detr | ART | 2 s | 4 s | AP % | 0.5 | 16 |",
+    ]
 
 
 @pytest.mark.parametrize("launcher", ["python", "torchrun"])
@@ -87,10 +104,7 @@ def test_the_training_example_learns(data_dir, tmp_path, launcher, monkeypatch):
         monkeypatch.setattr(sys, "argv", arguments)
         runpy.run_path(arguments[0], run_name="__main__")
     else:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setenv("PYTHONPATH", str(ROOT))
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        subprocess.run([sys.executable, *torchrun, *arguments], check=True)
+        run_on_two_ranks("examples.train_mnist", *arguments[1:])
     model = assets.create_mnist_cnn()
     model.load_state_dict(torch.load("mnist_robust.pt", map_location="cpu"))
     images, labels = assets.load_mnist()
