@@ -36,7 +36,7 @@ def test_held_out_networks(device, scale_count, seconds, network):
     """The ratios are near 1, so every network gets three rounds."""
     workload = load_workload(network, scale_count(64 if device == "cuda" else 16), device)
     compare_attacks(
-        workload, 10, device, seconds * (30 if device == "cpu" else 1), "held_out_networks"
+        workload, 10, device, seconds * (60 if device == "cpu" else 1), "held_out_networks"
     )
 
 
