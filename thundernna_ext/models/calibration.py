@@ -23,8 +23,8 @@ _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
 _VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
 _POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
-# Only the first proves a binary logit, since a convolution may blur probabilities.
-_LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
+_BINARY_LOGIT_GRAD_NODES = ("AddmmBackward",)  # A convolution may blur probabilities.
+_LOGIT_GRAD_NODES = (*_BINARY_LOGIT_GRAD_NODES, "ConvolutionBackward", "LogSoftmaxBackward")
 
 
 def _get_range(scores: Tensor) -> tuple[float, float]:
@@ -52,7 +52,8 @@ def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     pooled = _skip_nodes(node, _POOLING_GRAD_NODES)
     if pooled is not None and pooled.name().startswith("ReluBackward"):  # As in SqueezeNet's head.
         node = pooled.next_functions[0][0]
-    if node is not None and node.name().startswith(_LOGIT_GRAD_NODES[: 1 if is_binary else 3]):
+    logit_nodes = _BINARY_LOGIT_GRAD_NODES if is_binary else _LOGIT_GRAD_NODES
+    if node is not None and node.name().startswith(logit_nodes):
         return True
     return not scores.numel() or not _may_be_probabilities(*_get_range(scores))
 
@@ -68,7 +69,7 @@ def validate_probabilities(scores: Tensor) -> None:
 
 class _ExtremeLayers(TorchFunctionMode):
     """Replaces every layer's output by columns that alternate between `value` and `-value`. A
-    nonnegative sum of activations, such as a blur of probabilities, stays: it has no sign."""
+    layer after an activation is kept if no operand is negative, as in a blur of probabilities."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
