@@ -104,7 +104,9 @@ def create_contenders(workload, steps, device, peer_names=("torchattacks",), ful
     return contenders
 
 
-def compare_attacks(workload, steps, device, seconds, benchmark="attacks", **selection):
+def compare_attacks(
+    workload, steps, device, seconds, benchmark="attacks", min_round_count=1, **selection
+):
     """Time whole attacks, warm, and assert that ours holds its budget and is as strong."""
     images, labels = workload.images, workload.labels
     contenders = create_contenders(workload, steps, device, **selection)
@@ -127,7 +129,7 @@ def compare_attacks(workload, steps, device, seconds, benchmark="attacks", **sel
 
     warmups |= {name: functools.partial(warm_ours, name) for name in functions if "ours" in name}
     torch.manual_seed(0)
-    results, figures = time_interleaved(functions, device, seconds, warmups)
+    results, figures = time_interleaved(functions, device, seconds, warmups, min_round_count)
     for name, adversarial in results.items():
         figures[name] |= checks.measure_strength(workload, adversarial) | details.get(name, {})
     clean = figures["clean"] = checks.measure_strength(workload, images)

@@ -28,16 +28,15 @@ CPU_BATCH_SIZES = {
 def test_whole_attacks(device, scale_count, seconds, network, size, steps):
     batch_size = 256 if device == "cuda" else CPU_BATCH_SIZES[network]
     workload = load_workload(network, scale_count(batch_size) if size == "batch" else 1, device)
-    compare_attacks(workload, steps, device, seconds, full_precision=size == "batch")
+    compare_attacks(
+        workload, steps, device, seconds, min_round_count=3, full_precision=size == "batch"
+    )
 
 
 @pytest.mark.parametrize("network", HELD_OUT_NETWORKS)
 def test_held_out_networks(device, scale_count, seconds, network):
-    """The ratios are near 1, so every network gets three rounds."""
     workload = load_workload(network, scale_count(64 if device == "cuda" else 16), device)
-    compare_attacks(
-        workload, 10, device, seconds * (60 if device == "cpu" else 1), "held_out_networks"
-    )
+    compare_attacks(workload, 10, device, seconds, "held_out_networks", min_round_count=3)
 
 
 @pytest.mark.parametrize("batch_size", [1, 16, 256, 4096])
@@ -95,7 +94,7 @@ def test_engines(device, scale_count, seconds, record, network):
     for engine in ("auto", "eager", "compile"):
         attack = attacks[engine] = thundernna_ext.Attack(workload.model, engine=engine, **options)
         functions[engine] = functools.partial(attack.run, workload.images, workload.labels)
-    results, figures = time_interleaved(functions, device, seconds)
+    results, figures = time_interleaved(functions, device, seconds, min_round_count=3)
     for engine, result in results.items():
         figures[engine] |= checks.measure_strength(workload, result.adversarial)
         figures[engine] |= {"engine": result.engine, "precision": result.precision}

@@ -27,7 +27,7 @@ def test_union(load_trained, device, seconds, record):
 
     functions = {"ours": run_union, "separate": run_separately}
     warmups = dict.fromkeys(functions, lambda: run_union([next(iter(loader))]))
-    results, figures = time_interleaved(functions, device, 20 * seconds, warmups)
+    results, figures = time_interleaved(functions, device, seconds, warmups, min_round_count=3)
     union, separate = results.values()
     verdicts = torch.cat([each.per_sample.verdicts for each in separate.values()], 1)
     is_robust = (verdicts == Verdict.ROBUST).all(1)

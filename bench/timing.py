@@ -23,11 +23,11 @@ def time_call(function, device):
     return result, time.perf_counter() - start
 
 
-def time_interleaved(functions, device, seconds=1.0, warmups=None):
+def time_interleaved(functions, device, seconds=1.0, warmups=None, min_round_count=1):
     """Time `functions` (name -> callable) in turns, so that drift in speed affects all alike.
 
     Each gets one untimed call, or its cheaper entry in `warmups`. Rounds then repeat for
-    `seconds`, and at least three times unless they exceed ten times `seconds`.
+    `seconds`: at least `min_round_count` times, and three unless they exceed ten times `seconds`.
     Return the last results and each function's figures, both by name.
     """
     for name, function in functions.items():
@@ -38,7 +38,8 @@ def time_interleaved(functions, device, seconds=1.0, warmups=None):
         for name, function in functions.items():
             results[name], duration = time_call(function, device)
             samples[name].append(duration)
-        if time.perf_counter() - start > (seconds if round_count >= 3 else 10 * seconds):
+        timeout = seconds if round_count >= 3 else 10 * seconds
+        if round_count >= min_round_count and time.perf_counter() - start > timeout:
             break
     figures = {
         name: {"seconds": statistics.median(times), "min_seconds": min(times), "rounds": len(times)}
