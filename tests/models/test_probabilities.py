@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torchvision.transforms.functional import gaussian_blur
 
 from tests import toys
 from tests.models.heads import BINARY_HEADS, MULTICLASS_HEADS, UNBOUNDED_BINARY_HEADS, attach_head
@@ -100,6 +101,43 @@ def test_blurred_probabilities_stay_probabilities(task, label_count):
     expected = scores.argmax(1) if is_multiclass else (scores > 0.5).squeeze(1)
     assert torch.equal(result.predictions.flatten().long(), expected.flatten().long())
     assert result.success.all()
+
+
+def average_with_linear_layer(maps):
+    return functional.linear(maps.flatten(1), torch.full((1, 16), 1 / 16), torch.zeros(1))
+
+
+def blur_after_another_layer(maps):
+    functional.conv2d(maps, -torch.ones(1, 1, 1, 1))  # As an auxiliary head does.
+    return functional.conv_transpose2d(maps, torch.full((1, 1, 2, 2), 1 / 4))[..., 2, 2]
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda maps: gaussian_blur(maps, [3, 3]).mean((2, 3)),
+        average_with_linear_layer,
+        blur_after_another_layer,
+    ],
+)
+def test_averaged_probabilities_keep_their_decision(average):
+    torch.manual_seed(0)
+    model = WrappedModel(nn.Conv2d(3, 1, 3), after=lambda logits: average(logits.sigmoid()))
+    x = torch.randn(16, 3, 6, 6).mul(5).requires_grad_()
+    expected = (model(x)[:, 0] > 0.5).long()
+    assert 0 < expected.sum() < 16
+    assert torch.equal(ModelAdapter(model, x)(x).argmax(1), expected)
+
+
+@pytest.mark.parametrize("head_type", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_negative_binary_logits_are_not_log_probabilities(head_type, needs_gradient):
+    torch.manual_seed(4)
+    layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), head_type(8, 1, 2, 2)
+    layers[3].bias.data.fill_(-9)
+    model = WrappedModel(nn.Sequential(*layers), after=lambda maps: maps.mean((2, 3)))
+    x = torch.rand(4, 3, 6, 6, requires_grad=needs_gradient)
+    assert torch.equal(ModelAdapter(model, x)(x)[:, 1:], model(x))
 
 
 def test_ties_are_broken_as_the_model_breaks_them():

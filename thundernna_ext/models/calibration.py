@@ -23,8 +23,7 @@ _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
 _VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
 _POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
-_BINARY_LOGIT_GRAD_NODES = ("AddmmBackward",)  # A convolution may blur probabilities.
-_LOGIT_GRAD_NODES = (*_BINARY_LOGIT_GRAD_NODES, "ConvolutionBackward", "LogSoftmaxBackward")
+_AFFINE_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward")
 
 
 def _get_range(scores: Tensor) -> tuple[float, float]:
@@ -52,10 +51,15 @@ def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     pooled = _skip_nodes(node, _POOLING_GRAD_NODES)
     if pooled is not None and pooled.name().startswith("ReluBackward"):  # As in SqueezeNet's head.
         node = pooled.next_functions[0][0]
-    logit_nodes = _BINARY_LOGIT_GRAD_NODES if is_binary else _LOGIT_GRAD_NODES
-    if node is not None and node.name().startswith(logit_nodes):
+    name = "" if node is None else node.name()
+    if not is_binary and name.startswith((*_AFFINE_GRAD_NODES, "LogSoftmaxBackward")):
         return True
-    return not scores.numel() or not _may_be_probabilities(*_get_range(scores))
+    if not scores.numel():
+        return True
+    low, high = _get_range(scores)
+    # A layer may average probabilities, but then none of its outputs is negative.
+    is_negative_layer_output = low < -_TOLERANCE and name.startswith(_AFFINE_GRAD_NODES)
+    return is_negative_layer_output or not _may_be_probabilities(low, high)
 
 
 def validate_probabilities(scores: Tensor) -> None:
@@ -67,9 +71,13 @@ def validate_probabilities(scores: Tensor) -> None:
         )
 
 
+def _is_nonnegative(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_complex() and bool((tensor >= 0).all())
+
+
 class _ExtremeLayers(TorchFunctionMode):
     """Replaces every layer's output by columns that alternate between `value` and `-value`. A
-    layer after an activation is kept if no operand is negative, as in a blur of probabilities."""
+    layer without a negative operand is kept, since it may average or blur probabilities."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
@@ -78,13 +86,14 @@ class _ExtremeLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, (name, _) = func(*args, **kwargs), get_operation_name(func, kwargs)
-        self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
-        if name in AFFINE_LAYERS and result.dim() > 1:
-            operands = iterate_tensors([*args, *kwargs.values()])
-            if self.is_squashed and all((each >= 0).all() for each in operands):
-                return result
-            result, self.is_squashed = torch.full_like(result, self.value), False
-            result[:, 1::2] *= -1
+        self.is_squashed |= name in ACTIVATIONS
+        is_layer = name in AFFINE_LAYERS and result.dim() > 1
+        operands = iterate_tensors([*args, *kwargs.values()])
+        if (is_layer or name in PRODUCTS) and not all(map(_is_nonnegative, operands)):
+            self.is_squashed = False
+            if is_layer:
+                result = torch.full_like(result, self.value)
+                result[:, 1::2] *= -1
         return result
 
 

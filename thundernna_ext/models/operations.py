@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 AFFINE_LAYERS = {"linear", "bilinear", "addmm", "conv1d", "conv2d", "conv3d", "convolution"}
+AFFINE_LAYERS |= {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "einsum", "tensordot", "cdist"}
 COPIES = {"alias", "clone", "contiguous", "cpu", "cuda", "data", "detach", "to", "to_copy", "type"}
 COPIES |= {"double", "float", "half", "bfloat16", "type_as"}
