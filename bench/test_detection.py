@@ -79,7 +79,7 @@ def run_art(model, images, labels, device, step_size=ART_STEP_SIZE):
 
 def run_ours(model, images, labels, options, indices=None):
     attack = thundernna_ext.Attack(
-        model, eps=EPS, method="cosine_pgd", steps=STEP_COUNT, seed=0, **options
+        model, eps=EPS, method="cosine_pgd", steps=STEP_COUNT, random_start=True, seed=0, **options
     )
     return attack(images, labels, indices=indices)
 

@@ -198,3 +198,12 @@ def test_the_default_method_suits_the_norm(norm, eps, method):
     result = evaluate(detectors.CellDetector(), [(images,)], **options)
     assert (result.settings["method"], result.settings["steps"]) == (method, 100)
     assert result.fooled[eps] == result.correct == 1
+
+
+def test_the_default_method_leaves_a_clean_image_without_gradient():
+    pairs = [detectors.draw_cells(16, 16, (0, 0, index % 3, 0.56)) for index in range(6)]
+    detector, loader = detectors.CellDetector(), [tuple(map(list, zip(*pairs, strict=True)))]
+    result = evaluate(
+        lambda x: detector(x.clamp(0.42, 0.55)), loader, budgets=0.2, task="detection"
+    )
+    assert result.fooled[0.2] == result.correct == 6

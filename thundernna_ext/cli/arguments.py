@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 METHODS = (
-    "cascade, autoattack, thundernna, fgsm, pgd, second_order, apgd, apgd_targeted, square, fab, "
-    "decision or transfer"
+    "cascade, autoattack, thundernna, fgsm, pgd, cosine_pgd, second_order, apgd, apgd_targeted, "
+    "square, fab, decision or transfer"
 )
 NORMS = "linf, l2, l1, l0 (values), l0_pixel (pixels) or patch (the side of a square)"
 DEMO_BUDGETS = [levels / 255 for levels in (1, 2, 4)]

@@ -273,5 +273,5 @@ def _get_default_options(options: dict[str, Any]) -> dict[str, Any]:
     norm = THREAT_MODELS.get(options.get("norm", AttackOptions.norm))
     if objective.output_kind == "detection" and norm and not (norm.is_sparse or norm.is_discrete):
         # As strong as APGD at 100 steps, and on DETR far stronger if the caller takes ten.
-        return {"method": "cosine_pgd", "steps": 100}
+        return {"method": "cosine_pgd", "steps": 100, "random_start": True}
     return {"method": "apgd", "early_stop": stops_early}
