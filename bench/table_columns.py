@@ -167,7 +167,9 @@ SURVIVORS, MEDIAN = ("survivors", "Survivors"), ("median", "Median distance")
 ACCURACY, SUCCESS = ("accuracy", "Accuracy %"), ("success", "Success % (higher)")
 HANDWRITTEN = "handwritten", "Hand-written"
 COMPARISONS = {
-    "full_suite": Comparison("Full suite, {network}", "pyautoattack", "AutoAttack", *ACCURACY),
+    "full_suite": Comparison(
+        "Full suite, {network}, {split}, {norm}", "pyautoattack", "AutoAttack", *ACCURACY
+    ),
     "union": Comparison("Three norms, {network}", "separate", "Three calls", *ACCURACY),
     "verdicts": Comparison("Early stop, {network}", "torchattacks", "torchattacks", *ACCURACY),
     "cifar_distances": Comparison("Smallest {norm}, {network}", "fmn", "FMN", *MEDIAN),
@@ -190,7 +192,7 @@ COMPARISONS = {
         "Embedding, {network}", "pgd", "Hand-written", "cosine_similarity", "Cosine"
     ),
     "segmentation": Comparison("Segmentation", "pgd", "Hand-written", *ACCURACY),
-    "pgd_training": Comparison("Training step, batch {batch}", *HANDWRITTEN),
-    "trades": Comparison("TRADES step, batch {batch}", *HANDWRITTEN),
-    "l1_projection": Comparison("L1 projection, {batch}x{elements}", "pyautoattack", "AutoAttack"),
+    "pgd_training": Comparison("Training step", *HANDWRITTEN),
+    "trades": Comparison("TRADES step", *HANDWRITTEN),
+    "l1_projection": Comparison("L1 projection, {elements} elements", "pyautoattack", "AutoAttack"),
 }

@@ -11,6 +11,7 @@ import argparse
 import json
 import re
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 
 from bench.table_columns import COMPARISONS, PIVOTS, TABLES
@@ -49,7 +50,8 @@ def format_comparison(record):
     columns = {"Time, ours": "ours.seconds", "Time, peer": f"{peer}.seconds"}
     times = format_cells(record, columns | {"Speed-up": f"{peer}.speedup"})
     columns = {"Ours": f"ours.{metric}", "Peer's": f"{peer}.{metric}"}
-    cells = {"Work": work.format(**case), "Peer": peer_label, **times, "Strength": metric_title}
+    cells = {"Work": work.format(**case), "Samples": case.get("samples") or case["batch"]}
+    cells |= {"Peer": peer_label, **times, "Strength": metric_title}
     return cells | format_cells(record, columns)
 
 
@@ -87,7 +89,7 @@ def format_tables(records, name, previous_text=""):
     machines = collect_comparisons(records, tables) if is_shared else collect_rows(records, name)
     for machine, cases in machines.items():
         rows = list(cases.values())
-        all_titles = max(rows, key=len)
+        all_titles = dict.fromkeys(chain(max(rows, key=len), *rows))
         titles = [title for title in all_titles if any(row.get(title) for row in rows)]
         lines = [titles, *([row.get(title, "") for title in titles] for row in rows)]
         header, *body = (f"| {' | '.join(line)} |\n" for line in lines)

@@ -100,7 +100,7 @@ def test_universal_perturbation(workload, device, record):
         assert values.abs().max() <= EPS * (1 + 1e-6)
         predictions = model.compute_logits((images + values.to(device)).clamp(0, 1)).argmax(1)
         figures[name]["success"] = compute_percent((predictions != labels)[is_correct])
-    record({"network": workload.name, "fitted": len(fitted[0]), "eps": EPS}, figures)
+    record({"network": workload.name, "samples": len(fitted[0]), "eps": EPS}, figures)
     if len(workload.images) == PHOTO_COUNT:
         assert figures["ours"]["gradients"] <= figures["art"]["gradients"]
         assert figures["ours"]["success"] > figures["art"]["success"]
@@ -157,7 +157,7 @@ def test_universal_patch(workload, device, record):
             np.random.seed(0)
             logits = [model.compute_logits(paste(patch.to(device))) for _ in range(PLACEMENT_COUNT)]
             figures[name][metric] = compute_percent(torch.cat(logits).argmax(1) == TOASTER)
-    record({"network": workload.name, "fitted": len(fitted[0]), "side": PATCH_SIDE}, figures)
+    record({"network": workload.name, "samples": len(fitted[0]), "side": PATCH_SIDE}, figures)
     assert figures["ours"]["gradients"] == figures["art"]["gradients"]
     if len(workload.images) == PHOTO_COUNT:
         assert figures["ours"]["success"] > figures["art"]["success"]

@@ -77,6 +77,20 @@ def test_performance_tables_keep_machines_apart_and_show_the_latest_record():
     assert names <= {*tables.TABLES, "comparisons"}
 
 
+def test_a_table_has_the_columns_of_every_row():
+    records = [
+        {
+            "benchmark": "interfaces",
+            "machine": "A",
+            "case": {"batch": batch, "interface": interface},
+            "contenders": {"torchattacks": {"speedup": 2.0}},
+        }
+        for batch, interface in [(1, "attack"), (2, "run")]
+    ]
+    rows = tables.format_tables(records, "interfaces").splitlines()[4:6]
+    assert rows == ["| 1 | 2.00x |  |", "| 2 |  | 2.00x |"]
+
+
 def test_a_comparison_replaces_its_own_row_only():
     def create_record(benchmark, peer, seconds):
         contenders = {"ours": {"seconds": seconds, "ap": 0.5}, peer: {"seconds": 4.0, "ap": 16.0}}
@@ -87,10 +101,10 @@ def test_a_comparison_replaces_its_own_row_only():
     for record in (*trades, 3.0), ("detr", "art", 2.0), (*trades, 1.0):
         text = tables.fill_tables(text, [create_record(*record)])
     assert text.splitlines()[3:-2] == [
-        "| Work | Peer | Time, ours | Time, peer | Strength | Ours | Peer's |",
-        "|---|---|---|---|---|---|---|",
-        "| TRADES step, batch 8 | Hand-written | 1 s | 4 s |  |  |  |",
-        "| Detection, detr | ART | 2 s | 4 s | AP % | 0.5 | 16 |",
+        "| Work | Samples | Peer | Time, ours | Time, peer | Strength | Ours | Peer's |",
+        "|---|---|---|---|---|---|---|---|",
+        "| TRADES step | 8 | Hand-written | 1 s | 4 s |  |  |  |",
+        "| Detection, detr | 8 | ART | 2 s | 4 s | AP % | 0.5 | 16 |",
     ]
 
 
