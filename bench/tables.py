@@ -50,7 +50,7 @@ def format_comparison(record):
     columns = {"Time, ours": "ours.seconds", "Time, peer": f"{peer}.seconds"}
     times = format_cells(record, columns | {"Speed-up": f"{peer}.speedup"})
     columns = {"Ours": f"ours.{metric}", "Peer's": f"{peer}.{metric}"}
-    cells = {"Work": work.format(**case), "Samples": case.get("samples") or case["batch"]}
+    cells = {"Work": work.format(**case), "Samples": case.get("samples", case.get("batch", ""))}
     cells |= {"Peer": peer_label, **times, "Strength": metric_title}
     return cells | format_cells(record, columns)
 
