@@ -118,6 +118,7 @@ def blur_after_another_layer(maps):
         lambda maps: gaussian_blur(maps, [3, 3]).mean((2, 3)),
         average_with_linear_layer,
         blur_after_another_layer,
+        lambda maps: average_with_linear_layer((maps - maps.min()) / (maps.max() - maps.min())),
     ],
 )
 def test_averaged_probabilities_keep_their_decision(average):
@@ -127,6 +128,26 @@ def test_averaged_probabilities_keep_their_decision(average):
     expected = (model(x)[:, 0] > 0.5).long()
     assert 0 < expected.sum() < 16
     assert torch.equal(ModelAdapter(model, x)(x).argmax(1), expected)
+
+
+def test_averaged_log_probabilities_keep_their_decision():
+    model = WrappedModel(nn.Flatten(), after=lambda z: average_with_linear_layer(z.sigmoid().log()))
+    x = torch.tensor([[-1.0], [1.0]]).repeat(1, 16).requires_grad_()
+    assert ModelAdapter(model, x)(x).argmax(1).tolist() == [0, 1]
+
+
+def test_ensemble_under_vmap_gives_probabilities():
+    torch.manual_seed(0)
+    weights, x = torch.randn(3, 1, 5), torch.randn(16, 5)
+
+    def model(x):
+        return (
+            torch.vmap(lambda weight: functional.linear(x.relu(), weight))(weights)
+            .sigmoid()
+            .mean(0)
+        )
+
+    assert torch.equal(ModelAdapter(model, x)(x).argmax(1), (model(x)[:, 0] > 0.5).long())
 
 
 @pytest.mark.parametrize("head_type", [nn.Conv2d, nn.ConvTranspose2d])

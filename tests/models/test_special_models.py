@@ -56,6 +56,21 @@ def test_model_without_gradient_runs_forward(step):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_quantized_logit_within_unit_range_is_not_a_probability():
+    layer = torch.ao.nn.quantized.Linear(4, 1)
+    weight = torch.quantize_per_tensor(torch.tensor([[0.1, -0.1, 0.1, -0.1]]), 0.01, 0, torch.qint8)
+    layer.set_weight_bias(weight, torch.tensor([0.3]))
+    layer.scale = 0.01
+
+    def model(x):
+        return layer(torch.quantize_per_tensor(x.relu(), 0.01, 0, torch.quint8)).dequantize()
+
+    x = torch.full((2, 4), 0.5)
+    with pytest.raises(ValueError, match="a logit or a probability"):
+        ModelAdapter(model, x)(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_quantized_model_runs_forward():
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(20, 10)))
     x = torch.rand(3, 20)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._native.private_api import is_transformed
 from .head import ACTIVATIONS
 from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name, iterate_tensors
 from .spec import Activation
@@ -23,7 +24,7 @@ _EXTREME_OUTPUT = 30.0
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
 _VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
 _POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
-_AFFINE_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward")
+_LOGIT_GRAD_NODES = ("AddmmBackward", "ConvolutionBackward", "LogSoftmaxBackward")
 
 
 def _get_range(scores: Tensor) -> tuple[float, float]:
@@ -51,15 +52,10 @@ def is_evidently_logits(scores: Tensor, is_binary: bool) -> bool:
     pooled = _skip_nodes(node, _POOLING_GRAD_NODES)
     if pooled is not None and pooled.name().startswith("ReluBackward"):  # As in SqueezeNet's head.
         node = pooled.next_functions[0][0]
-    name = "" if node is None else node.name()
-    if not is_binary and name.startswith((*_AFFINE_GRAD_NODES, "LogSoftmaxBackward")):
+    # A last layer may average probabilities. Among classes, that changes no prediction.
+    if not is_binary and node is not None and node.name().startswith(_LOGIT_GRAD_NODES):
         return True
-    if not scores.numel():
-        return True
-    low, high = _get_range(scores)
-    # A layer may average probabilities, but then none of its outputs is negative.
-    is_negative_layer_output = low < -_TOLERANCE and name.startswith(_AFFINE_GRAD_NODES)
-    return is_negative_layer_output or not _may_be_probabilities(low, high)
+    return not scores.numel() or not _may_be_probabilities(*_get_range(scores))
 
 
 def validate_probabilities(scores: Tensor) -> None:
@@ -71,13 +67,22 @@ def validate_probabilities(scores: Tensor) -> None:
         )
 
 
-def _is_nonnegative(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_complex() and bool((tensor >= 0).all())
+def _has_nonnegative_parameters(name: str, operands: list[Tensor]) -> bool:
+    """False if the layer's weight cannot be read: packed, sparse, or batched by `vmap`."""
+    data_index = 1 if name == "addmm" else 0
+    parameters = [each for index, each in enumerate(operands) if index != data_index]
+    return any(each.dim() > 1 for each in parameters) and all(
+        each.layout == torch.strided
+        and each.is_floating_point()
+        and not is_transformed(each)
+        and each.min() >= 0
+        for each in parameters
+    )
 
 
 class _ExtremeLayers(TorchFunctionMode):
     """Replaces every layer's output by columns that alternate between `value` and `-value`. A
-    layer without a negative operand is kept, since it may average or blur probabilities."""
+    layer without a negative parameter is kept, since it may average or blur probabilities."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
@@ -86,12 +91,12 @@ class _ExtremeLayers(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, (name, _) = func(*args, **kwargs), get_operation_name(func, kwargs)
-        self.is_squashed |= name in ACTIVATIONS
-        is_layer = name in AFFINE_LAYERS and result.dim() > 1
-        operands = iterate_tensors([*args, *kwargs.values()])
-        if (is_layer or name in PRODUCTS) and not all(map(_is_nonnegative, operands)):
+        self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
+        if name in AFFINE_LAYERS and result.dim() > 1:
+            if _has_nonnegative_parameters(name, [*iterate_tensors([*args, *kwargs.values()])]):
+                return result
             self.is_squashed = False
-            if is_layer:
+            if not result.is_quantized:
                 result = torch.full_like(result, self.value)
                 result[:, 1::2] *= -1
         return result
