@@ -136,6 +136,28 @@ def test_averaged_log_probabilities_keep_their_decision():
     assert ModelAdapter(model, x)(x).argmax(1).tolist() == [0, 1]
 
 
+def average_two_logits(features):
+    logits = functional.linear(features, torch.tensor([[0.1, -0.1]] * 2), torch.full((2,), -0.5))
+    return functional.linear(logits, torch.full((1, 2), 0.5), torch.zeros(1))
+
+
+LOGIT_HEADS = {
+    "zero_weight": lambda h: functional.linear(h, torch.zeros(1, 2), torch.zeros(1)),
+    "mean_of_logits": average_two_logits,
+    "mean_over_frames": lambda h: functional.linear(h[..., None], -torch.ones(1, 1)).mean(1),
+    "keywords": lambda h: functional.linear(weight=torch.tensor([[0.9, -0.1]]), input=h),
+}
+
+
+@pytest.mark.parametrize("name", LOGIT_HEADS)
+def test_head_after_a_hidden_activation_gives_logits(name):
+    def model(x):
+        return LOGIT_HEADS[name](x.sigmoid())
+
+    x = torch.zeros(3, 2, requires_grad=True)
+    assert torch.equal(ModelAdapter(model, x)(x)[:, 1:], model(x))
+
+
 def test_ensemble_under_vmap_gives_probabilities():
     torch.manual_seed(0)
     weights, x = torch.randn(3, 1, 5), torch.randn(16, 5)

@@ -67,38 +67,41 @@ def validate_probabilities(scores: Tensor) -> None:
         )
 
 
-def _has_nonnegative_parameters(name: str, operands: list[Tensor]) -> bool:
-    """False if the layer's weight cannot be read: packed, sparse, or batched by `vmap`."""
-    data_index = 1 if name == "addmm" else 0
-    parameters = [each for index, each in enumerate(operands) if index != data_index]
-    return any(each.dim() > 1 for each in parameters) and all(
-        each.layout == torch.strided
-        and each.is_floating_point()
-        and not is_transformed(each)
-        and each.min() >= 0
-        for each in parameters
+def _averages_probabilities(data: Tensor, parameters: list[Tensor]) -> bool:
+    """Whether a layer may do so. False if its weight is packed, sparse, or batched by `vmap`."""
+    is_readable = all(
+        each.layout == torch.strided and each.is_floating_point() and not is_transformed(each)
+        for each in (data, *parameters)
+    )
+    return (
+        is_readable
+        and all((each >= 0).all() for each in parameters)
+        and any(each.dim() > 1 and each.any() for each in parameters)
+        and _may_be_probabilities(*_get_range(data))
     )
 
 
 class _ExtremeLayers(TorchFunctionMode):
-    """Replaces every layer's output by columns that alternate between `value` and `-value`. A
-    layer without a negative parameter is kept, since it may average or blur probabilities."""
+    """Replaces every layer's output by columns that alternate between two values. A layer that
+    may average or blur probabilities is kept."""
 
-    def __init__(self, value: float) -> None:
+    def __init__(self, even_value: float, odd_value: float) -> None:
         super().__init__()
-        self.value, self.is_squashed = value, False
+        self.even_value, self.odd_value, self.is_squashed = even_value, odd_value, False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, (name, _) = func(*args, **kwargs), get_operation_name(func, kwargs)
         self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
-        if name in AFFINE_LAYERS and result.dim() > 1:
-            if _has_nonnegative_parameters(name, [*iterate_tensors([*args, *kwargs.values()])]):
+        if name in AFFINE_LAYERS and result.dim() > 1 and result.numel():
+            operands = list(iterate_tensors([*args, *({"input": None} | kwargs).values()]))
+            data = operands.pop(1 if name == "addmm" else 0)
+            if _averages_probabilities(data, operands):
                 return result
             self.is_squashed = False
             if not result.is_quantized:
-                result = torch.full_like(result, self.value)
-                result[:, 1::2] *= -1
+                result = torch.full_like(result, self.even_value)
+                result[:, 1::2] = self.odd_value
         return result
 
 
@@ -113,10 +116,13 @@ def detect_activation(
     totals = (scores.exp() if is_log else scores).sum(1).nan_to_num(1.0)
     if not is_binary and (totals - 1).abs().max() < _TOLERANCE:
         return "log_probability" if is_log else "probability"
+    # Alternating signs saturate a softmax, and equal ones do not cancel in a mean.
     extremes = []
-    for value in (-_EXTREME_OUTPUT, _EXTREME_OUTPUT):
-        with _ExtremeLayers(value) as mode:
+    for signs in [(1, 1), (-1, -1)] * is_binary + [(-1, 1), (1, -1)]:
+        with _ExtremeLayers(*(sign * _EXTREME_OUTPUT for sign in signs)) as mode:
             extremes.append(compute_scores(x))
+        if not _may_be_probabilities(*_get_range(extremes[-1])):
+            return "none"
     noise_scores = _iterate_noise_scores(compute_scores, x) if is_binary else ()
     for probe in chain([torch.cat(extremes)], noise_scores):
         if (values := probe[~probe.isnan()]).numel():
