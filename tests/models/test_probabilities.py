@@ -118,6 +118,7 @@ def blur_after_another_layer(maps):
         lambda maps: gaussian_blur(maps, [3, 3]).mean((2, 3)),
         average_with_linear_layer,
         blur_after_another_layer,
+        lambda maps: average_with_linear_layer(maps * 255) / 255,
         lambda maps: average_with_linear_layer((maps - maps.min()) / (maps.max() - maps.min())),
     ],
 )
@@ -145,6 +146,13 @@ LOGIT_HEADS = {
     "zero_weight": lambda h: functional.linear(h, torch.zeros(1, 2), torch.zeros(1)),
     "mean_of_logits": average_two_logits,
     "mean_over_frames": lambda h: functional.linear(h[..., None], -torch.ones(1, 1)).mean(1),
+    "difference_of_heads": lambda h: (
+        functional.linear(h, torch.tensor([[0.1, -0.3]]))
+        - functional.linear(h, torch.tensor([[0.3, -0.1]]))
+    ),
+    "difference_of_frame_columns": lambda h: (
+        functional.linear(h[..., None], torch.tensor([[0.1], [-0.1]])).mean(1).diff()
+    ),
     "keywords": lambda h: functional.linear(weight=torch.tensor([[0.9, -0.1]]), input=h),
 }
 
@@ -266,3 +274,13 @@ def test_logits_reproduce_any_combination_of_probabilities(head_names, combinati
     logits, expected = ModelAdapter(model, x)(x)[:, 1], model(x)
     assert torch.equal(logits > 0, expected > 0.5)
     assert torch.equal(logits.argsort(), expected.argsort())
+
+
+def test_normalized_features_and_a_positive_head_are_not_a_probability():
+    def model(x):
+        features = functional.instance_norm(functional.conv1d(x, -torch.ones(2, 1, 1))).tanh()
+        return functional.linear(features.mean(2), torch.full((1, 2), 0.01))
+
+    x = torch.tensor([[[0.0, 1.0, 1.0]]])
+    with pytest.raises(ValueError, match="a logit or a probability"):
+        ModelAdapter(model, x)(x)

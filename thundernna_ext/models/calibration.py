@@ -7,7 +7,7 @@ model is then driven to its extremes, and the decision never rests on the batch.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from .operations import AFFINE_LAYERS, PRODUCTS, get_operation_name, iterate_ten
 from .spec import Activation
 
 _TOLERANCE = 0.01  # A mean of bfloat16 probabilities can exceed 1 by this much.
-_EXTREME_OUTPUT = 30.0
+_EXTREME_OUTPUTS = range(30, 44, 2)
 _NOISE_SCALES = (1.0, 4.0, -4.0, 30.0, -30.0, 1000.0, -1000.0)
 _VIEW_GRAD_NODES = ("ViewBackward", "SqueezeBackward", "ToCopyBackward")
 _POOLING_GRAD_NODES = (*_VIEW_GRAD_NODES, "MeanBackward", "AsStridedBackward")
@@ -67,41 +67,46 @@ def validate_probabilities(scores: Tensor) -> None:
         )
 
 
-def _averages_probabilities(data: Tensor, parameters: list[Tensor]) -> bool:
-    """Whether a layer may do so. False if its weight is packed, sparse, or batched by `vmap`."""
-    is_readable = all(
-        each.layout == torch.strided and each.is_floating_point() and not is_transformed(each)
-        for each in (data, *parameters)
-    )
-    return (
-        is_readable
-        and all((each >= 0).all() for each in parameters)
-        and any(each.dim() > 1 and each.any() for each in parameters)
-        and _may_be_probabilities(*_get_range(data))
-    )
+def _may_average(parameters: list[Tensor]) -> bool:
+    """Whether a layer's weight and bias are those of a sum. False if packed, sparse or vmapped."""
+    return all(
+        each.layout == torch.strided
+        and each.is_floating_point()
+        and not is_transformed(each)
+        and (each >= 0).all()
+        for each in parameters
+    ) and any(each.dim() > 1 and each.any() for each in parameters)
 
 
 class _ExtremeLayers(TorchFunctionMode):
-    """Replaces every layer's output by columns that alternate between two values. A layer that
-    may average or blur probabilities is kept."""
+    """Replaces every layer's output by large columns that alternate between two signs. A layer
+    that may average or blur probabilities is kept."""
 
-    def __init__(self, even_value: float, odd_value: float) -> None:
+    def __init__(self, even_sign: int, odd_sign: int) -> None:
         super().__init__()
-        self.even_value, self.odd_value, self.is_squashed = even_value, odd_value, False
+        self.even_sign, self.odd_sign, self.is_squashed = even_sign, odd_sign, False
+        # They differ between layers, so that the difference of two heads is not 0.
+        self.magnitudes = cycle(_EXTREME_OUTPUTS)
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result, (name, _) = func(*args, **kwargs), get_operation_name(func, kwargs)
         self.is_squashed = name in ACTIVATIONS or (self.is_squashed and name not in PRODUCTS)
-        if name in AFFINE_LAYERS and result.dim() > 1 and result.numel():
-            operands = list(iterate_tensors([*args, *({"input": None} | kwargs).values()]))
-            data = operands.pop(1 if name == "addmm" else 0)
-            if _averages_probabilities(data, operands):
-                return result
-            self.is_squashed = False
-            if not result.is_quantized:
-                result = torch.full_like(result, self.even_value)
-                result[:, 1::2] = self.odd_value
+        if name not in AFFINE_LAYERS or result.dim() < 2:
+            return result
+        operands = list(iterate_tensors([*args, *({"input": None} | kwargs).values()]))
+        data = operands.pop(1 if name == "addmm" else 0)
+        if _may_average(operands):
+            # A normalization turns constant columns into 0, which shows nothing about the range.
+            if self.is_squashed and not is_transformed(data):
+                self.is_squashed = not (data.abs() <= _TOLERANCE).all()
+            return result
+        self.is_squashed = False
+        if not result.is_quantized:
+            magnitude = next(self.magnitudes)
+            result = torch.full_like(result, self.even_sign * magnitude)
+            columns = result.transpose(1, -1) if name == "linear" else result
+            columns[:, 1::2] = self.odd_sign * magnitude
         return result
 
 
@@ -119,7 +124,7 @@ def detect_activation(
     # Alternating signs saturate a softmax, and equal ones do not cancel in a mean.
     extremes = []
     for signs in [(1, 1), (-1, -1)] * is_binary + [(-1, 1), (1, -1)]:
-        with _ExtremeLayers(*(sign * _EXTREME_OUTPUT for sign in signs)) as mode:
+        with _ExtremeLayers(*signs) as mode:
             extremes.append(compute_scores(x))
         if not _may_be_probabilities(*_get_range(extremes[-1])):
             return "none"
