@@ -150,9 +150,6 @@ LOGIT_HEADS = {
         functional.linear(h, torch.tensor([[0.1, -0.3]]))
         - functional.linear(h, torch.tensor([[0.3, -0.1]]))
     ),
-    "difference_of_frame_columns": lambda h: (
-        functional.linear(h[..., None], torch.tensor([[0.1], [-0.1]])).mean(1).diff()
-    ),
     "keywords": lambda h: functional.linear(weight=torch.tensor([[0.9, -0.1]]), input=h),
 }
 
@@ -284,3 +281,28 @@ def test_normalized_features_and_a_positive_head_are_not_a_probability():
     x = torch.tensor([[[0.0, 1.0, 1.0]]])
     with pytest.raises(ValueError, match="a logit or a probability"):
         ModelAdapter(model, x)(x)
+
+
+UNMOVED_LOGITS = {
+    "pair": lambda x: functional.linear(x[..., None], -torch.ones(1, 1)).squeeze(2).diff(),
+    "frames": lambda x: (
+        functional.linear(x[..., None] - 0.5, torch.tensor([[1.0], [-1.0]])).mean(1).diff()
+    ),
+    "seven_layer_towers": lambda x: torch.sub(*map(run_seven_layers, x.split(1, 1))),
+    "positive_weights": lambda x: functional.linear(x - 0.5, torch.ones(1, 2)),
+}
+
+
+def run_seven_layers(x):
+    for _ in range(7):
+        x = functional.linear(x, -torch.ones(1, 1))
+    return x
+
+
+@pytest.mark.parametrize("name", UNMOVED_LOGITS)
+@pytest.mark.parametrize("interval", [(-4, -0.01), (0.01, 0.99)])
+def test_logits_that_no_extreme_layer_moves_stay_logits(name, interval):
+    torch.manual_seed(0)
+    model, x = UNMOVED_LOGITS[name], torch.randn(400, 2) * 2
+    x = x[(model(x)[:, 0] > interval[0]) & (model(x)[:, 0] < interval[1])]
+    assert torch.equal(ModelAdapter(model, x)(x)[:, 1:], model(x))

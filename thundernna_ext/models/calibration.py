@@ -7,7 +7,7 @@ model is then driven to its extremes, and the decision never rests on the batch.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -105,8 +105,7 @@ class _ExtremeLayers(TorchFunctionMode):
         if not result.is_quantized:
             magnitude = next(self.magnitudes)
             result = torch.full_like(result, self.even_sign * magnitude)
-            columns = result.transpose(1, -1) if name == "linear" else result
-            columns[:, 1::2] = self.odd_sign * magnitude
+            result[:, 1::2] = self.odd_sign * magnitude
         return result
 
 
@@ -128,20 +127,30 @@ def detect_activation(
             extremes.append(compute_scores(x))
         if not _may_be_probabilities(*_get_range(extremes[-1])):
             return "none"
-    noise_scores = _iterate_noise_scores(compute_scores, x) if is_binary else ()
-    for probe in chain([torch.cat(extremes)], noise_scores):
-        if (values := probe[~probe.isnan()]).numel():
-            low, high = min(low, values.min().item()), max(high, values.max().item())
-        is_log = low < -_TOLERANCE
-        if not _may_be_probabilities(low, high) or (is_log and not is_binary):
-            return "none"
-        lowest, highest = (math.exp(low), math.exp(high)) if is_log else (low, high)
-        if lowest < 0.1 and highest > 0.9:
-            break
-    else:
-        if not (is_binary and mode.is_squashed):
-            return None if is_binary else "none"  # With classes, the prediction is the same.
-    return "log_probability" if is_log else "probability"
+    probes = torch.stack(extremes)
+    observed = torch.cat([scores.detach()[None], probes]).flatten()
+    low, high = _get_range(observed)
+    if not _may_be_probabilities(low, high) or (low < -_TOLERANCE and not is_binary):
+        return "none"
+    # Probes that cancel or reach no layer give equal scores, which show nothing.
+    if not _spans_probabilities(probes, low < -_TOLERANCE):
+        if not is_binary:
+            return "none"  # With classes, the prediction is the same.
+        probes = scores.detach().flatten()
+        for noise_scores in _iterate_noise_scores(compute_scores, x):
+            probes = torch.cat([probes, noise_scores[~noise_scores.isnan()]])
+            low, high = _get_range(torch.cat([observed, probes]))
+            if not _may_be_probabilities(low, high):
+                return "none"
+        if not (mode.is_squashed or _spans_probabilities(probes, low < -_TOLERANCE)):
+            return None
+    return "log_probability" if low < -_TOLERANCE else "probability"
+
+
+def _spans_probabilities(scores: Tensor, is_log: bool) -> bool:
+    """Whether some score goes from near 0 to near 1 along the first dimension."""
+    probabilities = scores.exp() if is_log else scores
+    return bool(((probabilities < 0.1).any(0) & (probabilities > 0.9).any(0)).any())
 
 
 def _iterate_noise_scores(
